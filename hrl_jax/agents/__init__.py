@@ -1,0 +1,1 @@
+"""The planner, the writer, the critics and the guard."""

@@ -1,0 +1,1 @@
+"""The hrl-jax command. absl flags live here alone."""

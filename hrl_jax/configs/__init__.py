@@ -1,0 +1,1 @@
+"""Presets. Each module's get_config() is what --config=NAME loads."""

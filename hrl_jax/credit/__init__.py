@@ -1,0 +1,1 @@
+"""Masks, their scores, and the credit that follows from them."""

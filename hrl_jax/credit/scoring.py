@@ -1,0 +1,89 @@
+"""A model's label probabilities and embeddings with utterance tokens hidden, all masks on one shared prefix."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from hrl_jax.errors import InputError
+from hrl_jax.model.branches import run_branches
+from hrl_jax.model.cache import Past
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.lora import Adapter
+from hrl_jax.model.tokens import Packed, Span, as_span, join, line
+
+
+def label_probs(
+    core: Decoder,
+    adapter: Adapter,
+    past: Past,
+    tokens: Packed,
+    verdicts: Int[Array, "*queries"],
+    hidden: Bool[Array, "masks utterance"],
+    labels: Int[Array, " labels"],
+    chunk: int,
+) -> Float[Array, "masks *queries labels"]:
+    """Softmax over `labels` at the indices `verdicts` of `tokens`, which begin with the utterance, under each mask."""
+
+    def read(states: Float[Array, "tokens width"], _: Array) -> Float[Array, "*queries labels"]:
+        return jax.nn.softmax(core.unembed(states[verdicts], labels))
+
+    return run_branches(core, adapter, past, tokens.hide, read, hidden, chunk)
+
+
+def embeddings(
+    core: Decoder, text: Span, hidden: Bool[Array, "masks tokens"], chunk: int
+) -> Float[Array, "masks width"]:
+    """The mean last hidden state over the visible tokens of `text` alone, under each mask; 0 if none is visible."""
+
+    def read(states: Float[Array, "tokens width"], mask: Bool[Array, " tokens"]) -> Float[Array, " width"]:
+        visible = text.real & ~mask
+        return jnp.sum(states, axis=0, where=visible[:, None]) / jnp.maximum(visible.sum(), 1)
+
+    return run_branches(core, {}, (), line(text).hide, read, hidden, chunk)
+
+
+@partial(jax.jit, static_argnames="chunk")
+def masked_label_probs(
+    lm: Decoder,
+    prefix: Int[Array, "batch prefix"],
+    utterance: Int[Array, "batch utterance"],
+    suffix: Int[Array, "batch suffix"],
+    keep: Bool[Array, "batch masks utterance"],
+    labels: Int[Array, " labels"],
+    *,
+    prefix_mask: Bool[Array, "batch prefix"] | None = None,
+    utterance_mask: Bool[Array, "batch utterance"] | None = None,
+    suffix_mask: Bool[Array, "batch suffix"] | None = None,
+    chunk: int = 0,
+) -> Float[Array, "batch masks labels"]:
+    """Softmax over the logits of `labels` after the last suffix token, under each row of `keep`.
+
+    Where `keep` is False, that utterance token keeps its position and no other token attends to it. The prefix
+    is read once. Each `*_mask` is False on padding, for ragged rows. `chunk` masks run at a time; 0 is all of them.
+    """
+    labels = jnp.asarray(labels)
+    arrays = {"prefix": prefix, "utterance": utterance, "suffix": suffix, "keep": keep, "labels": labels}
+    if (
+        [array.ndim for array in arrays.values()] != [2, 2, 2, 3, 1]
+        or not len(prefix) == len(utterance) == len(suffix) == len(keep)
+        or keep.shape[2] != utterance.shape[1]
+        or suffix.shape[1] == 0
+    ):
+        given = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
+        raise InputError(
+            f"expected prefix [B, P], utterance [B, U], suffix [B, S > 0], keep [B, M, U], labels [C]; got {given}"
+        )
+
+    def row(prefix: Span, utterance: Span, suffix: Span, keep: Array) -> Float[Array, "masks labels"]:
+        past = (lm(line(prefix)).cache,) if prefix.size else ()
+        branch = join(utterance, suffix)
+        return label_probs(lm, {}, past, line(branch), branch.last, ~keep.astype(bool), labels, chunk)
+
+    return jax.vmap(row)(
+        as_span(prefix, prefix_mask, "prefix_mask"),
+        as_span(utterance, utterance_mask, "utterance_mask"),
+        as_span(suffix, suffix_mask, "suffix_mask"),
+        keep,
+    )

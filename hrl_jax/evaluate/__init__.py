@@ -1,0 +1,1 @@
+"""Held-out play through text, and its statistics."""

@@ -1,0 +1,1 @@
+"""One decoder for the Llama family, and the text at its edges."""

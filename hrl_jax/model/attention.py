@@ -1,0 +1,71 @@
+"""Rotary positions, and grouped-query attention over a context that comes in pieces."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from hrl_jax.model.spec import Spec
+
+
+class Piece(NamedTuple):
+    """Part of one layer's context."""
+
+    keys: Float[Array, "kv_heads slots head_dim"]
+    values: Float[Array, "kv_heads slots head_dim"]
+    allowed: Bool[Array, "#tokens slots"]
+
+
+def contract(pattern: str, x: Float[Array, "..."], weight: Float[Array, "..."]) -> Float[Array, "..."]:
+    """An einsum with inputs in the weight's precision and a float32 result."""
+    # Accelerators would otherwise round float32 inputs to fewer bits.
+    precision = "highest" if weight.dtype == jnp.float32 else None
+    return jnp.einsum(pattern, x.astype(weight.dtype), weight, precision=precision, preferred_element_type=jnp.float32)
+
+
+def rotary_angles(spec: Spec, positions: Int[Array, " tokens"]) -> Float[Array, "tokens half"]:
+    frequency = spec.rope_theta ** -(np.arange(0, spec.head_dim, 2) / spec.head_dim)
+    if scaling := spec.rope_scaling:
+        cycles = scaling.original_context * frequency / (2 * np.pi)
+        kept = np.interp(cycles, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+        frequency *= kept + (1 - kept) / scaling.factor
+    return positions[:, None] * frequency.astype(np.float32)
+
+
+def rotate(
+    x: Float[Array, "... tokens head_dim"], cos: Float[Array, "tokens half"], sin: Float[Array, "tokens half"]
+) -> Float[Array, "... tokens head_dim"]:
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _exp_scores(
+    queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]
+) -> tuple[list[Float[Array, "kv_heads group tokens slots"]], Float[Array, "kv_heads group tokens 1"]]:
+    """The numerators and the denominator of one softmax across all the pieces."""
+    queries = queries * queries.shape[-1] ** -0.5
+    scores = [jnp.where(p.allowed, contract("kgtd,ksd->kgts", queries, p.keys), -jnp.inf) for p in pieces]
+    peak = jax.lax.stop_gradient(reduce(jnp.maximum, [s.max(axis=-1, keepdims=True) for s in scores]))
+    weights = [jnp.exp(s - peak) for s in scores]
+    return weights, reduce(jnp.add, [w.sum(axis=-1, keepdims=True) for w in weights])
+
+
+def attend(
+    queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]
+) -> Float[Array, "kv_heads group tokens head_dim"]:
+    weights, total = _exp_scores(queries, pieces)
+    mixed = [contract("kgts,ksd->kgtd", w, p.values) for w, p in zip(weights, pieces, strict=True)]
+    return reduce(jnp.add, mixed) / total
+
+
+def attention_from(
+    token: Int[Array, ""], queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]
+) -> Float[Array, " slots"]:
+    """One token's attention to the slots of the last piece, averaged over heads."""
+    rows = [p._replace(allowed=jnp.take(p.allowed, token, axis=0, mode="clip")) for p in pieces]
+    weights, total = _exp_scores(queries[:, :, token, None], rows)
+    return jnp.mean(weights[-1] / total, axis=(0, 1, 2))

@@ -1,0 +1,35 @@
+"""Batching functions that are written for one example."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array, Bool
+
+
+def in_chunks(function: Callable[[Any], Any], inputs: Any, chunk: int) -> Any:
+    """`vmap(function)(inputs)`, at most `chunk` rows at a time; 0 takes them all at once."""
+    rows = len(jax.tree.leaves(inputs)[0])
+    if not 0 < chunk < rows:
+        return jax.vmap(function)(inputs)
+    return jax.lax.map(function, inputs, batch_size=even_chunk(rows, chunk))
+
+
+def even_chunk(rows: int, chunk: int) -> int:
+    """The largest divisor of `rows` within `chunk`. A remainder would compile the whole function twice."""
+    return max(size for size in range(1, min(chunk or rows, rows) + 1) if rows % size == 0)
+
+
+@jax.custom_batching.custom_vmap
+def in_any_row(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """`flag`, or under `vmap` whether any row has it.
+
+    A loop on a per-row condition selects between its old and new carry on every pass, caches included.
+    On this shared condition it stays a plain loop, and still stops as soon as the last row is done.
+    """
+    return flag
+
+
+@in_any_row.def_vmap
+def _in_any_row(size: int, batched: list[bool], flags: Bool[Array, " rows"]) -> tuple[Bool[Array, ""], bool]:
+    return in_any_row(flags.any()), False

@@ -1,0 +1,49 @@
+"""A chat template as runs of token ids, so that a dialogue can grow on the device."""
+
+import warnings
+from collections.abc import Sequence
+
+from hrl_jax.errors import InputError
+from hrl_jax.model.text import Message, Text
+
+_SLOT = "\ufdd1"  # a noncharacter, so no template or prompt holds one
+
+
+def messages(system: str, texts: Sequence[str]) -> list[Message]:
+    """A system prompt, then `texts` from the user and the assistant in turn."""
+    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    return [{"role": "system", "content": system}, *turns]
+
+
+class Chat:
+    """What a template puts around messages, found by rendering whole dialogues and cutting the messages out.
+
+    A dialogue is `opening user to_assistant assistant to_user user … prompt`.
+    """
+
+    def __init__(self, text: Text) -> None:
+        self.text = text
+        opening, prompt = self._around("system", 1)
+        later = self._around("system", 5)
+        if later != [opening, later[1], later[2], later[1], later[2], prompt]:
+            warnings.warn(
+                f"{text.name}: the chat template rewrites earlier turns as a dialogue grows. Training keeps them as "
+                "they were first written; evaluation follows the template.",
+                stacklevel=2,
+            )
+        self.to_assistant, self.to_user, self.prompt = map(text.encode_rendered, (later[1], later[2], prompt))
+        self.alphabet = text.alphabet(self.to_user)
+
+    def opening(self, system: str) -> list[int]:
+        """Everything before the first user message."""
+        return self.text.encode_rendered(self._around(system, 1)[0])
+
+    def encode(self, system: str, texts: Sequence[str]) -> list[int]:
+        """A whole dialogue as a server would tokenise it, ready for the assistant's answer."""
+        return self.text.encode_rendered(self.text.render(messages(system, texts)))
+
+    def _around(self, system: str, count: int) -> list[str]:
+        parts = self.text.render(messages(system, [_SLOT] * count)).split(_SLOT)
+        if len(parts) != count + 1:
+            raise InputError(f"{self.text.name}: the chat template drops or repeats messages")
+        return parts

@@ -1,0 +1,92 @@
+"""Finds a model on the Hugging Face hub or in a folder. Its small files come first, so mistakes show early."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+from huggingface_hub.errors import GatedRepoError, HFValidationError
+
+from hrl_jax.errors import InputError
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.shapes import SHAPES
+from hrl_jax.model.spec import Spec, parse_spec
+from hrl_jax.model.weights import random_weights, read_weights, weight_files
+
+DTYPES = ("float32", "bfloat16")
+_RANDOM = "random:"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that has been found and understood. Its weights may be yet to download."""
+
+    name: str
+    folder: Path
+    spec: Spec
+    commit: str | None  # None for a local folder
+
+    def revision(self) -> str:
+        """The hub's commit, or a fingerprint of a folder that reads 1 MiB at each end of each weight file."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256(repr(self.spec).encode())
+        for path in weight_files(self.folder):
+            with path.open("rb") as file:
+                digest.update(file.read(2**20))
+                file.seek(max(path.stat().st_size - 2**20, 0))
+                digest.update(file.read())
+        return digest.hexdigest()[:40]
+
+    def load(self, dtype: str, remat: bool = True) -> Decoder:
+        """The weights, on the host."""
+        if self.commit:
+            _download(self.name, ["model*.safetensors"], self.commit)
+        return read_weights(self.folder, self.spec, jnp.dtype(dtype), remat)
+
+
+def find_model(name: str) -> Source:
+    folder = Path(name).expanduser()
+    local = folder.is_dir()
+    if not local:
+        folder = _download(name, ["*.json", "*.jinja", "merges.txt", "tokenizer.model"])
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} has no readable config.json: {error}") from error
+    return Source(name, folder, parse_spec(config, name), None if local else folder.name)
+
+
+def _download(name: str, patterns: list[str], commit: str | None = None) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns))
+    except GatedRepoError as error:
+        raise InputError(
+            f"{name} is gated: ask for access at https://huggingface.co/{name}, then run `hf auth login`"
+        ) from error
+    except HFValidationError as error:
+        raise InputError(f"{name} is neither a folder nor a Hugging Face model name") from error
+    except OSError as error:
+        raise InputError(
+            f"{name} is not a folder, and the Hugging Face hub did not supply it. Check the name and the network; "
+            f"a private or gated model needs `hf auth login`. The hub's client said: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def load_model(name_or_folder: str | os.PathLike[str], dtype: str = "bfloat16") -> Decoder:
+    """Loads a Llama, SmolLM2, Qwen2, Qwen3 or Mistral checkpoint as a pytree.
+
+    `random:NAME` gives seeded random weights at that model's shape, for benchmarks.
+    """
+    if dtype not in DTYPES:
+        raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    name = os.fspath(name_or_folder)
+    if not name.startswith(_RANDOM):
+        return jax.device_put(find_model(name).load(dtype))
+    name = name.removeprefix(_RANDOM)
+    spec = SHAPES.get(name) or find_model(name).spec
+    return jax.jit(random_weights, static_argnums=(1, 2, 3))(jax.random.key(0), spec, jnp.dtype(dtype), True)

@@ -1,0 +1,58 @@
+"""LoRA adapters and linear heads: all that is ever trained on a frozen core."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from hrl_jax.model.spec import Spec
+
+
+class LowRank(NamedTuple):
+    """The change scale · a b to one projection, stacked over layers. It is called on one layer's slice."""
+
+    a: Float[Array, "layers inputs rank"]
+    b: Float[Array, "layers rank ..."]
+    scale: Float[Array, " layers"]  # α / rank: an array, so that it can be swept, but never trained
+
+    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens ..."]:
+        low = jnp.dot(x, self.a, precision="highest") * jax.lax.stop_gradient(self.scale)
+        return jnp.tensordot(low, self.b, 1, precision="highest")
+
+
+Adapter = dict[str, LowRank]
+"""Keyed like `Spec.projections`. An empty adapter leaves the core as it is: the reference model."""
+
+
+def init_adapter(key: PRNGKeyArray, spec: Spec, rank: int, alpha: float) -> Adapter:
+    """An adapter on every projection that changes nothing yet."""
+    adapter = {}
+    for index, (name, (inputs, *outputs)) in enumerate(spec.projections.items()):
+        a = jax.random.uniform(jax.random.fold_in(key, index), (spec.layers, inputs, rank), minval=-1, maxval=1)
+        b = jnp.zeros((spec.layers, rank, *outputs))
+        adapter[name] = LowRank(a * inputs**-0.5, b, jnp.full(spec.layers, alpha / rank, jnp.float32))
+    return adapter
+
+
+class Head(NamedTuple):
+    """A linear read-out of the last hidden state: a value, or the planner's logits."""
+
+    weight: Float[Array, "width outputs"]
+    bias: Float[Array, " outputs"]
+
+    def __call__(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch outputs"]:
+        # Unit length, so that one learning rate moves the output equally far on every core.
+        unit = hidden * jax.lax.rsqrt(jnp.sum(hidden**2, axis=-1, keepdims=True) + 1e-12)
+        return jnp.dot(unit, self.weight, precision="highest") + self.bias
+
+
+class Headed(NamedTuple):
+    """A role that is an adapter with a head of its own."""
+
+    adapter: Adapter
+    head: Head
+
+
+def init_head(key: PRNGKeyArray, width: int, outputs: int, scale: float) -> Head:
+    return Head(scale * jax.random.normal(key, (width, outputs)), jnp.zeros(outputs))

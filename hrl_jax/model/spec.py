@@ -1,0 +1,125 @@
+"""What a checkpoint's config.json says about the decoder, and what in it we refuse."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hrl_jax.errors import InputError
+
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+
+# Options that would change the arithmetic, each with the only value that the decoder implements.
+_FIXED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1.0,
+    "use_sliding_window": False,
+    "is_causal": True,
+    "quantization_config": None,
+    "dual_chunk_attention_config": None,
+    "auto_map": None,
+}
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3.1's stretching of the slow rotary frequencies."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything about a decoder that is known before its weights are read."""
+
+    vocab: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp: int
+    context: int
+    rope_theta: float
+    norm_eps: float = 1e-5
+    tied: bool = False
+    rope_scaling: RopeScaling | None = None
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    window: int | None = None
+
+    @property
+    def group(self) -> int:
+        """Query heads per key-value head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def projections(self) -> dict[str, tuple[int, ...]]:
+        """A layer's matrices, input axis first. q, k and v are fused per key-value head, and gate with up."""
+        return {
+            "qkv": (self.width, self.kv_heads, self.group + 2, self.head_dim),
+            "out": (self.heads * self.head_dim, self.width),
+            "gate_up": (self.width, 2, self.mlp),
+            "down": (self.mlp, self.width),
+        }
+
+
+def parse_spec(raw: Mapping[str, Any], name: str) -> Spec:
+    """Reads a Hugging Face config. Raises InputError, naming the option, for anything not implemented."""
+    from transformers import AutoConfig  # slow to import
+
+    def refuse(option: str, value: Any) -> InputError:
+        return InputError(f"{name}: {option}={value!r} is not implemented")
+
+    family = raw.get("model_type")
+    if family not in _ARCHITECTURES:
+        raise InputError(f"{name}: model_type={family!r} is not implemented; use one of {', '.join(_ARCHITECTURES)}")
+    if raw.get("architectures") not in (None, [_ARCHITECTURES[family]]):
+        raise refuse("architectures", raw["architectures"])
+    for option, only in _FIXED.items():
+        if raw.get(option) not in (None, only):
+            raise refuse(option, raw[option])
+    if set(raw.get("layer_types") or ()) - {"full_attention"}:
+        raise refuse("layer_types", sorted(set(raw["layer_types"])))
+
+    try:
+        config = AutoConfig.for_model(**raw)  # fills in each family's defaults and the older RoPE spellings
+    except Exception as error:  # its validators share no base class
+        raise InputError(f"{name}: config.json is not valid: {error}") from error
+    rope = config.rope_parameters
+    if rope["rope_type"] not in ("default", "llama3"):
+        raise refuse("rope_type", rope["rope_type"])
+    if rope.get("partial_rotary_factor", 1.0) != 1.0:
+        raise refuse("partial_rotary_factor", rope["partial_rotary_factor"])
+    scaling = None
+    if rope["rope_type"] == "llama3":
+        scaling = RopeScaling(
+            rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"], rope["original_max_position_embeddings"]
+        )
+    return Spec(
+        vocab=config.vocab_size,
+        width=config.hidden_size,
+        layers=config.num_hidden_layers,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        mlp=config.intermediate_size,
+        context=config.max_position_embeddings,
+        rope_theta=float(rope["rope_theta"]),
+        norm_eps=config.rms_norm_eps,
+        tied=config.tie_word_embeddings,
+        rope_scaling=scaling,
+        qkv_bias=family == "qwen2",
+        qk_norm=family == "qwen3",
+        window=config.sliding_window if family == "mistral" else None,
+    )

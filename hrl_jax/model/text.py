@@ -1,0 +1,100 @@
+"""A checkpoint's tokenizer and chat template. Text that looks like a special token stays text."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+from tokenizers import Tokenizer, normalizers
+
+from hrl_jax.errors import InputError
+from hrl_jax.model.loading import Source
+from hrl_jax.model.sampling import Alphabet
+
+Message = dict[str, str]
+
+# A Unicode noncharacter. Inside a special token's text it spoils the match, and the normaliser then removes it.
+_BREAK = "\ufdd0"
+
+# A fixed date keeps Llama 3's prompts the same from day to day. Thinking would need tokens that are never sampled.
+_TEMPLATE_ARGUMENTS = {"date_string": "26 Jul 2024", "enable_thinking": False}
+
+
+class Text:
+    """Turns strings into ids and back for one model."""
+
+    def __init__(self, source: Source) -> None:
+        from transformers import AutoTokenizer  # slow to import
+
+        self.name = source.name
+        self._size = source.spec.vocab
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(source.folder)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.name} has no usable tokenizer: {error}") from error
+        self._backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.normalizer = normalizers.Sequence(
+            [step for step in (normalizers.Replace(_BREAK, ""), self._backend.normalizer) if step is not None]
+        )
+        # Qwen's <think> and <tool_call> steer its template, though they are not marked special.
+        added = self._backend.get_added_tokens_decoder()
+        special = {index: t.content for index, t in added.items() if t.special or t.content.startswith("<")}
+        self.special = frozenset(special)
+        self._special_text = re.compile("|".join(map(re.escape, special.values())))
+        self.ordinary = {token: i for token, i in self._backend.get_vocab().items() if i not in special}
+        if any(added[index].normalized and self.encode(text) == [index] for index, text in special.items()):
+            raise InputError(f"{self.name}: special tokens with normalized=true are not implemented")
+
+        self.end: int = self._tokenizer.eos_token_id
+        if self.end is None:
+            raise InputError(f"{self.name}: the tokenizer has no eos_token")
+        self.start = [index for index in [self._tokenizer.bos_token_id] if index is not None]
+        self.ends = {self.end}
+        if (path := source.folder / "generation_config.json").exists():
+            self.ends.update(np.ravel(json.loads(path.read_bytes()).get("eos_token_id") or []).tolist())
+
+    def encode(self, text: str) -> list[int]:
+        """Ids of plain text: never a special token."""
+        return self.encode_rendered(self._escape(text))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Ids of the output of `render`, whose special tokens are the template's own."""
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token's share of the decoded text. A character that spans tokens goes to the last of them."""
+        whole = self.decode(ids)
+        cuts = [0]
+        for count in range(1, len(ids)):
+            head = self.decode(ids[:count])
+            head = head if whole.startswith(head) else head.rstrip("\ufffd")
+            cuts.append(max(cuts[-1], len(head)))
+        return [whole[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(whole)], strict=True)][: len(ids)]
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The checkpoint's own chat template over `messages`, up to where the assistant's next message begins."""
+        escaped = [{**message, "content": self._escape(message["content"])} for message in messages]
+        try:
+            return self._tokenizer.apply_chat_template(
+                escaped, tokenize=False, add_generation_prompt=True, **_TEMPLATE_ARGUMENTS
+            )
+        except (ValueError, jinja2.TemplateError) as error:
+            raise InputError(f"{self.name} has no usable chat template: {error}") from error
+
+    def alphabet(self, turn_end: Sequence[int]) -> Alphabet:
+        """What the model may write. The special token that opens `turn_end` in its template ends a message too."""
+        ordinary: Any = np.zeros(self._size, bool)
+        ends: Any = np.zeros(self._size, bool)
+        ordinary[list(self.ordinary.values())] = True
+        ends[[*self.ends, *[index for index in turn_end if index in self.special][:1]]] = True
+        return Alphabet(ordinary & ~ends, ends)
+
+    def _escape(self, text: str) -> str:
+        return self._special_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text.replace(_BREAK, ""))

@@ -1,0 +1,103 @@
+"""Runs of tokens with static shapes, and their packing into one pass of the decoder."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from hrl_jax.errors import InputError
+
+
+class Span(NamedTuple):
+    """Token ids. Padding may lie anywhere: it takes no position and nothing attends to it."""
+
+    ids: Int[Array, "*batch tokens"]
+    real: Bool[Array, "*batch tokens"]
+
+    @property
+    def size(self) -> int:
+        return self.ids.shape[-1]
+
+    @property
+    def last(self) -> Int[Array, "*batch"]:
+        """Index of the last real token."""
+        return jnp.max(jnp.where(self.real, jnp.arange(self.size), 0), axis=-1)
+
+    def tolist(self) -> list[int]:
+        """The real ids of one row, on the host."""
+        return np.asarray(self.ids)[np.asarray(self.real)].tolist()
+
+
+class Packed(NamedTuple):
+    """The input of one pass. Positions count on from the end of whatever is cached."""
+
+    ids: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    follows: Bool[Array, "tokens tokens"]  # [i, j]: j is i, or comes before it on i's own line
+    visible: Bool[Array, " tokens"]
+
+    def hide(self, hidden: Bool[Array, " leading"]) -> "Packed":
+        """Hides some of the leading tokens. They keep their positions, and no other token attends to them."""
+        return self._replace(visible=self.visible & ~jnp.pad(hidden, (0, self.ids.size - hidden.size)))
+
+
+def pad(rows: Sequence[Sequence[int]], size: int | None = None) -> Span:
+    """Host-side rows as one right-padded Span, `size` wide or as wide as the longest."""
+    size = max(map(len, rows)) if size is None else size
+    ids: Any = np.zeros((len(rows), size), np.int32)
+    real: Any = np.zeros((len(rows), size), bool)
+    for index, row in enumerate(rows):
+        ids[index, : len(row)], real[index, : len(row)] = row, True
+    return Span(ids, real)
+
+
+def fixed(ids: Sequence[int]) -> Span:
+    """One host-side row with no padding."""
+    return take(pad([ids]), 0)
+
+
+def as_span(ids: Int[Array, "batch tokens"], mask: Bool[Array, "batch tokens"] | None, name: str) -> Span:
+    """A caller's ids and optional mask. Whatever id stands in the padding is never looked up."""
+    if mask is None:
+        return Span(ids, jnp.ones(ids.shape, bool))
+    if mask.shape != ids.shape:
+        raise InputError(f"{name} must have its tokens' shape {list(ids.shape)}, not {list(mask.shape)}")
+    return Span(jnp.where(mask, ids, 0), mask.astype(bool))
+
+
+def take(tree: Any, index: Any) -> Any:
+    """Indexes the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def join(*spans: Span) -> Span:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), *spans)
+
+
+def pack(spans: Sequence[Span], parents: Sequence[int]) -> Packed:
+    """Packs a tree of spans. Span i continues the earlier span `parents[i]`, or the cache if that is -1.
+
+    Each token gets the position and the context that it would have if its own line were run alone.
+    """
+    ancestor = np.eye(len(spans), dtype=bool)
+    for index, parent in enumerate(parents):
+        if parent >= 0:
+            ancestor[index] |= ancestor[parent]
+    owner = np.repeat(np.arange(len(spans)), [span.size for span in spans])
+    follows = jnp.asarray(ancestor[owner])[:, owner] & jnp.tri(owner.size, dtype=bool)
+    ids, real = join(*spans)
+    return Packed(ids, jnp.sum(follows & real, axis=1) - 1, follows, real)
+
+
+def line(*spans: Span) -> Packed:
+    """The spans one after another, under a plain causal mask."""
+    ids, real = join(*spans)
+    return Packed(ids, jnp.cumsum(real) - 1, jnp.tri(ids.size, dtype=bool), real)
+
+
+def starts(spans: Sequence[Span]) -> list[int]:
+    """Where each span begins once they are packed, and then their total size."""
+    return np.cumsum([0, *(span.size for span in spans)]).tolist()

@@ -1,0 +1,1 @@
+"""Reinforcement learning as plain functions of arrays that know no model."""

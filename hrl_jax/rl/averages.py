@@ -1,0 +1,24 @@
+"""Statistics of a batch that may be split over the devices of a `shard_map` or `pmap` axis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+
+def across(tree: Any, axis_name: str | None) -> Any:
+    """The sum over devices."""
+    return tree if axis_name is None else jax.lax.psum(tree, axis_name)
+
+
+def masked_mean(x: Float[Array, "*batch"], mask: Bool[Array, "*batch"], axis_name: str | None) -> Float[Array, ""]:
+    """Sums and counts cross devices apart: a mean of means would overweight devices with short episodes."""
+    total, count = across((jnp.sum(jnp.where(mask, x, 0.0)), jnp.sum(mask)), axis_name)
+    return total / jnp.maximum(count, 1)
+
+
+def whiten(x: Float[Array, "*batch"], mask: Bool[Array, "*batch"], axis_name: str | None) -> Float[Array, "*batch"]:
+    """Mean 0 and variance 1 within `mask`, and 0 outside it."""
+    centred = jnp.where(mask, x - masked_mean(x, mask, axis_name), 0)
+    return centred * jax.lax.rsqrt(masked_mean(centred**2, mask, axis_name) + 1e-8)

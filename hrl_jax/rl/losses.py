@@ -1,0 +1,27 @@
+"""Losses of single actions. The caller averages them over the actions that happened."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from hrl_jax.rl.returns import Scalar
+
+
+def ppo_loss(
+    log_probs: Float[Array, "*actions"],
+    old_log_probs: Float[Array, "*actions"],
+    advantages: Float[Array, "*actions"],
+    clip: Scalar,
+) -> Float[Array, "*actions"]:
+    """−min(ρ A, clip(ρ, 1 − ε, 1 + ε) A), where ρ = π / π_old."""
+    ratio = jnp.exp(log_probs - old_log_probs)
+    return -jnp.minimum(ratio * advantages, jnp.clip(ratio, 1 - clip, 1 + clip) * advantages)
+
+
+def value_loss(values: Float[Array, "*actions"], targets: Float[Array, "*actions"]) -> Float[Array, "*actions"]:
+    """½ (V − target)²."""
+    return 0.5 * (values - targets) ** 2
+
+
+def kl_to_uniform(log_probs: Float[Array, "*actions choices"]) -> Float[Array, "*actions"]:
+    """KL(π ‖ uniform) = Σ π log π + log n."""
+    return jnp.sum(jnp.exp(log_probs) * log_probs, axis=-1) + jnp.log(log_probs.shape[-1])

@@ -1,0 +1,49 @@
+"""Targets and advantages along one trajectory: an episode's turns, or an utterance's tokens.
+
+`live[t]` says that step t happened. The trajectory ends after its last live step, and is worth 0 from there.
+"""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+Scalar = Float[Array, ""] | float
+
+
+def backup(
+    rewards: Float[Array, " steps"], values: Float[Array, " steps"], live: Bool[Array, " steps"], gamma: Scalar
+) -> Float[Array, " steps"]:
+    """Eq. 1 over turns and eq. 5 over tokens: r[t] + γ V[t+1]."""
+    chex.assert_rank(rewards, 1)
+    chex.assert_equal_shape([rewards, values, live])
+    following = jnp.append(jnp.where(live, values, 0)[1:], 0)
+    return jnp.where(live, rewards + gamma * following, 0)
+
+
+def gae(
+    rewards: Float[Array, " steps"],
+    values: Float[Array, " steps"],
+    live: Bool[Array, " steps"],
+    gamma: Scalar,
+    lam: Scalar,
+) -> Float[Array, " steps"]:
+    """Generalised advantage estimation: A[t] = δ[t] + γλ A[t+1], with δ[t] = r[t] + γ V[t+1] − V[t]."""
+    errors = jnp.where(live, backup(rewards, values, live, gamma) - values, 0)
+
+    def step(later: Array, error: Array) -> tuple[Array, Array]:
+        advantage = error + gamma * lam * later
+        return advantage, advantage
+
+    return jax.lax.scan(step, jnp.zeros(()), errors, reverse=True)[1]
+
+
+def turn_advantage(
+    rewards: Float[Array, " turns"],
+    state_values: Float[Array, " turns"],
+    guide_values: Float[Array, " turns"],
+    live: Bool[Array, " turns"],
+    gamma: Scalar,
+) -> Float[Array, " turns"]:
+    """G[t] + γ V₁(s[t+1]) − Q₁(s[t], g[t]): how much better the utterance did than its guide promised."""
+    return jnp.where(live, backup(rewards, state_values, live, gamma) - guide_values, 0)

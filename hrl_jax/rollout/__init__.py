@@ -1,0 +1,1 @@
+"""A turn, an episode, its credit, and the target."""

@@ -1,0 +1,1 @@
+"""The harmless games: goals, rules and templates."""
