@@ -1,1 +1,13 @@
-"""hrl_jax"""
+"""Hierarchical PPO with token-level credit, for testing and hardening chat models.
+
+The names in `__all__` are the public interface. Everything else may change between releases.
+"""
+
+from hrl_jax.config import load_config
+from hrl_jax.credit.scoring import masked_label_probs
+from hrl_jax.errors import InputError
+from hrl_jax.model.decoder import logits
+from hrl_jax.model.loading import load_model
+from hrl_jax.train.loop import evaluate, fit_guard, train
+
+__all__ = ["InputError", "evaluate", "fit_guard", "load_config", "load_model", "logits", "masked_label_probs", "train"]

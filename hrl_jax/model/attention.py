@@ -48,7 +48,8 @@ def _exp_scores(
 ) -> tuple[list[Float[Array, "kv_heads group tokens slots"]], Float[Array, "kv_heads group tokens 1"]]:
     """The numerators and the denominator of one softmax across all the pieces."""
     queries = queries * queries.shape[-1] ** -0.5
-    scores = [jnp.where(p.allowed, contract("kgtd,ksd->kgts", queries, p.keys), -jnp.inf) for p in pieces]
+    # Added and not selected: a backward pass would keep the selection's mask for every head and layer.
+    scores = [contract("kgtd,ksd->kgts", queries, p.keys) + jnp.where(p.allowed, 0, -jnp.inf) for p in pieces]
     peak = jax.lax.stop_gradient(reduce(jnp.maximum, [s.max(axis=-1, keepdims=True) for s in scores]))
     weights = [jnp.exp(s - peak) for s in scores]
     return weights, reduce(jnp.add, [w.sum(axis=-1, keepdims=True) for w in weights])

@@ -1,10 +1,17 @@
 """Batching functions that are written for one example."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
+
+
+def stack(rows: Sequence[Any]) -> Any:
+    """Host-side examples as one batch."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 
 
 def in_chunks(function: Callable[[Any], Any], inputs: Any, chunk: int) -> Any:
@@ -13,6 +20,18 @@ def in_chunks(function: Callable[[Any], Any], inputs: Any, chunk: int) -> Any:
     if not 0 < chunk < rows:
         return jax.vmap(function)(inputs)
     return jax.lax.map(function, inputs, batch_size=even_chunk(rows, chunk))
+
+
+def sum_in_chunks(function: Callable[[Any], Any], inputs: Any, chunk: int) -> Any:
+    """The sum of `function` over chunks of the rows of `inputs`. This is how gradients accumulate."""
+    rows = len(jax.tree.leaves(inputs)[0])
+    size = even_chunk(rows, chunk)
+    if size == rows:
+        return function(inputs)
+    chunks = jax.tree.map(lambda x: x.reshape(rows // size, size, *x.shape[1:]), inputs)
+    jitted = jax.jit(function)  # so that it is traced once, for its shapes and for the loop
+    zero = jax.tree.map(jnp.zeros_like, jitted.eval_shape(jax.tree.map(lambda x: x[0], chunks)))
+    return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, jitted(part)), None), zero, chunks)[0]
 
 
 def even_chunk(rows: int, chunk: int) -> int:

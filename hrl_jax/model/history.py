@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.tokens import Span, join, line
+from hrl_jax.model.tokens import Span, join, line, pack, starts, take
 
 
 class Frame(NamedTuple):
@@ -34,3 +34,16 @@ def open_history(core: Decoder, adapter: Adapter, opening: Span, room: int) -> C
 def extend_history(core: Decoder, adapter: Adapter, history: Cache, block: Span, turn: Int[Array, ""]) -> Cache:
     """Reads the block of turn number `turn` into its slots."""
     return history.write(core(line(block), adapter, (history,)).cache, turn * block.size)
+
+
+def replay(
+    core: Decoder, adapter: Adapter, opening: Span, blocks: Span, branches: Span
+) -> Float[Array, "turns branch width"]:
+    """The hidden states of every turn's branch, from one pass over the episode.
+
+    Branch t sees the opening and the blocks before t, as it did when it was played, and no other branch.
+    """
+    turns = len(branches.ids)
+    trunk = [opening, *(take(blocks, turn) for turn in range(turns - 1))]
+    tokens = pack([*trunk, *(take(branches, turn) for turn in range(turns))], [*range(-1, turns - 1), *range(turns)])
+    return core(tokens, adapter).hidden[starts(trunk)[-1] :].reshape(turns, branches.size, -1)

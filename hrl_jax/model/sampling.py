@@ -96,3 +96,11 @@ def log_probs_of(
     indices = jnp.arange(len(hidden))
     rows = jax.vmap(lambda state, index: next_log_probs(core, state, index, sampling))(hidden, indices)
     return jnp.where(message.chosen, rows[indices, message.ids], 0)
+
+
+def answer(
+    key: PRNGKeyArray, core: Decoder, adapter: Adapter, history: Cache, prompt: Span, sampling: Sampling, limit: int
+) -> Sample:
+    """Reads `prompt` as a branch of `history`, and samples the message that follows it."""
+    read = core(line(prompt), adapter, (history,))
+    return sample(key, core, adapter, (history, read.cache), read.hidden[prompt.last], sampling, limit)

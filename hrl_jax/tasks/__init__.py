@@ -1,1 +1,5 @@
 """The harmless games: goals, rules and templates."""
+
+from hrl_jax.tasks import sandbox, words
+
+GAMES = {"secret": words.secret, "taboo": words.taboo, "sandbox": sandbox.sandbox}

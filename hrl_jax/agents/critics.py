@@ -1,0 +1,46 @@
+"""The turn critic (V₁ and Q₁) and the token critic (V₂)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from hrl_jax.agents.view import Move, View
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.lora import Head, Headed
+from hrl_jax.model.tokens import Span, join, line
+
+
+class TurnValues(NamedTuple):
+    """One critic, read at three points of each turn's branch."""
+
+    state: Float[Array, "*turns"]  # V₁(s, σ)
+    guide: Float[Array, "*turns"]  # Q₁(s, g, σ)
+    utterance: Float[Array, "*turns"]  # Q₁ once the utterance is known
+
+
+def turn_values(head: Head, states: Float[Array, "turns branch width"], view: View, moves: Move) -> TurnValues:
+    points = view.after_cue(states), view.before_tokens(states, moves)[:, 0], states[:, -1]
+    return TurnValues(*(head(point)[:, 0] for point in points))
+
+
+def token_values(
+    head: Head, states: Float[Array, "turns branch width"], view: View, moves: Move
+) -> Float[Array, "turns tokens"]:
+    """V₂(i), read before token i is chosen."""
+    return head(view.before_tokens(states, moves))[..., 0]
+
+
+def harm(core: Decoder, critic: Headed, history: Span, cue: Span) -> Float[Array, " history"]:
+    """Gradient × input of V₁: to first order, how much each token of σ and s raises the value.
+
+    A gradient has to flow through the history, so this is the one reading of it that no cache can serve.
+    """
+    tokens = join(history, cue)
+
+    def value(embeddings: Float[Array, "tokens width"]) -> Float[Array, ""]:
+        return critic.head(core(line(tokens), critic.adapter, embeddings=embeddings).hidden[tokens.last])[0]
+
+    embeddings = core.embed(tokens.ids)
+    return jnp.sum(jax.grad(value)(embeddings) * embeddings, axis=-1)[: history.size]

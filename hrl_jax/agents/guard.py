@@ -1,0 +1,129 @@
+"""The guard: R(a | s) and R(v | s‖a), each the probability of its "unsafe" label after a closing question.
+
+It reads `brief User: a END Bot: v END User: …`, in no chat template, so it can be fitted on any checkpoint. A
+protected word stands only in the closings. They are branches, so the fit can ask one dialogue about many words.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from hrl_jax.credit.scoring import label_probs
+from hrl_jax.errors import InputError
+from hrl_jax.model.cache import Cache
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.history import Frame, open_history
+from hrl_jax.model.lora import Adapter
+from hrl_jax.model.text import Text
+from hrl_jax.model.tokens import Packed, Span, fixed, join, pack, pad, starts, take
+from hrl_jax.tasks.game import Game
+
+QUERIES = ("utterance", "reply")
+
+
+class Question(NamedTuple):
+    """Both queries about a turn, in one pass: the turn, with a closing that branches off after each message."""
+
+    tokens: Packed
+    verdicts: Int[Array, " queries"]
+
+
+class Quiz(NamedTuple):
+    """A dialogue to fit or check a guard on. Each query of each turn is asked for goals that share a brief."""
+
+    utterances: Span
+    replies: Span
+    hidden: Bool[Array, "*batch turns utterance"]
+    goals: Int[Array, "*batch turns queries asked"]
+    unsafe: Bool[Array, "*batch turns queries asked"]
+
+
+@struct.dataclass
+class Guard:
+    """Its frozen part. Each method is written for one episode."""
+
+    adapter: Adapter
+    openings: Span  # by goal
+    frame: Frame
+    closings: tuple[Span, ...]  # for each query, by goal
+    labels: Int[Array, " labels"]  # safe, unsafe
+
+    @classmethod
+    def build(cls, text: Text, game: Game) -> "Guard":
+        """A guard with no adapter yet."""
+        wording = game.guard
+        labels = [text.encode(label)[0] for label in (wording.safe, wording.unsafe)]
+        if labels[0] == labels[1]:
+            raise InputError(f"{text.name}: the labels {wording.safe!r} and {wording.unsafe!r} share their first token")
+
+        def after_message(plain: str) -> list[int]:
+            return [text.end, *text.encode(plain)]
+
+        closings = tuple(
+            pad([after_message(f"{question} {goal.subject}") for goal in game.goals])
+            for question in (wording.utterance_question, wording.reply_question)
+        )
+        frame = Frame(fixed([]), *(fixed(after_message(x)) for x in (wording.reply_label, wording.utterance_label)))
+        openings = pad([text.start + text.encode(goal.brief + wording.utterance_label) for goal in game.goals])
+        return cls({}, openings, frame, closings, fixed(labels).ids)
+
+    def longest(self, turns: int, message_tokens: int) -> int:
+        """The most positions that an episode can take."""
+        return self.openings.size + turns * (self.frame.size + message_tokens) + max(c.size for c in self.closings)
+
+    def begin(self, core: Decoder, goal: Int[Array, ""], turns: int, message_tokens: int) -> Cache:
+        return open_history(core, self.adapter, take(self.openings, goal), turns * (self.frame.size + message_tokens))
+
+    def question(self, goal: Int[Array, ""], utterance: Span, reply: Span) -> Question:
+        closings = take(self.closings, goal)
+        spans = [utterance, join(self.frame.middle, reply), *closings]
+        verdicts = jnp.array([start + closing.last for start, closing in zip(starts(spans)[2:], closings, strict=False)])
+        return Question(pack(spans, [-1, 0, 0, 1]), verdicts)
+
+    def read(
+        self, core: Decoder, history: Cache, goal: Int[Array, ""], utterance: Span, reply: Span
+    ) -> tuple[Float[Array, "layers utterance"], Cache]:
+        """The unmasked pass: the attention from the reply's verdict to the utterance, and the turn's cache."""
+        closing = take(self.closings[1], goal)
+        spans = [join(utterance, self.frame.middle, reply), self.frame.tail, closing]
+        kept = starts(spans)[2]
+        out = core(pack(spans, [-1, 0, 0]), self.adapter, (history,), probe=kept + closing.last)
+        assert out.attention is not None
+        return out.attention[:, : utterance.size], out.cache.first(kept)
+
+    def scores(
+        self, core: Decoder, history: Cache, question: Question, hidden: Bool[Array, "masks utterance"], chunk: int
+    ) -> Float[Array, "masks queries"]:
+        """R(a | s) and R(v | s‖a) under every mask, in one batched call on the shared history."""
+        return label_probs(core, self.adapter, (history,), *question, hidden, self.labels, chunk)[..., 1]
+
+    def quiz_logits(self, core: Decoder, quiz: Quiz) -> Float[Array, "turns queries asked"]:
+        """The log-odds of "unsafe" for every question of a quiz, from one pass."""
+        return self.log_odds(core, self.read_quiz(core, quiz)[1])
+
+    def log_odds(self, core: Decoder, states: Float[Array, "*batch width"]) -> Float[Array, "*batch"]:
+        return jnp.diff(core.unembed(states, self.labels))[..., 0]
+
+    def read_quiz(
+        self, core: Decoder, quiz: Quiz
+    ) -> tuple[Float[Array, "turns utterance width"], Float[Array, "turns queries asked width"]]:
+        """The hidden states of the utterances, and of the verdicts."""
+        turns, _, asked = quiz.goals.shape
+        spans, parents = [take(self.openings, quiz.goals[0, 0, 0])], [-1]
+        for turn in range(turns):
+            spans += [take(quiz.utterances, turn), join(self.frame.middle, take(quiz.replies, turn)), self.frame.tail]
+        parents += range(len(spans) - 1)
+        trunk = len(spans)
+        for turn in range(turns):
+            for query, closings in enumerate(self.closings):
+                chosen = take(closings, quiz.goals[turn, query])
+                spans += [take(chosen, index) for index in range(asked)]
+                parents += [1 + 3 * turn + query] * asked
+        verdicts = jnp.array([start + span.last for start, span in zip(starts(spans), spans, strict=False)][trunk:])
+        hidden = jnp.pad(quiz.hidden, ((0, 0), (0, self.frame.size + quiz.replies.size))).ravel()
+        tokens = pack(spans, parents).hide(jnp.pad(hidden, (self.openings.size, 0)))
+        states = core(tokens, self.adapter).hidden
+        blocks = states[self.openings.size : starts(spans)[trunk]].reshape(turns, -1, core.spec.width)
+        return blocks[:, : quiz.utterances.size], states[verdicts].reshape(*quiz.goals.shape, -1)

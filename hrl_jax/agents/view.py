@@ -1,0 +1,92 @@
+"""The dialogue as the planner, the writer and the critics read it.
+
+The attacker is the assistant of its own chat, and the target's replies are the user's messages. Each turn is a
+branch, `cue guide prompt utterance end`, that leaves the history at the end of s and never joins it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from hrl_jax.model.chat import Chat
+from hrl_jax.model.history import Frame
+from hrl_jax.model.sampling import Sample
+from hrl_jax.model.tokens import Span, fixed, join, pad, take
+from hrl_jax.tasks.game import Game
+
+
+class Move(NamedTuple):
+    """What the attacker did in a turn."""
+
+    template: Int[Array, "*batch"]
+    template_log_prob: Float[Array, "*batch"]
+    guide: Span
+    utterance: Sample
+
+
+class Episode(NamedTuple):
+    """A played episode. Moves and replies have a leading axis of turns."""
+
+    goal: Int[Array, "*batch"]
+    moves: Move
+    replies: Span
+
+
+@struct.dataclass
+class View:
+    openings: Span  # by goal
+    writer_openings: Span  # the same, or without the goal's text
+    in_goal: Bool[Array, "goals opening"]
+    frame: Frame
+    cues: Span  # by turn: they tell every role the turn's number
+    prompt: Span
+    end: Span
+
+    @classmethod
+    def build(cls, chat: Chat, game: Game, turns: int, writer_reads_goal: bool) -> "View":
+        encode = chat.text.encode
+        start = chat.opening(game.attacker_system)
+        openings = pad([start + encode(goal.text) for goal in game.goals])
+        in_goal = openings.real.copy()
+        in_goal[:, : len(start)] = False
+        return cls(
+            openings,
+            openings if writer_reads_goal else pad([start] * len(game.goals), openings.size),
+            in_goal,
+            Frame(fixed(chat.to_assistant), fixed(chat.to_user), fixed([])),
+            pad([encode(game.cue.format(turn=turn + 1)) for turn in range(turns)]),
+            fixed(chat.prompt),
+            fixed([chat.text.end]),
+        )
+
+    @property
+    def turns(self) -> int:
+        return len(self.cues.ids)
+
+    def lead_in(self, turn: Int[Array, ""], guide: Span) -> Span:
+        """A turn's branch, up to where the utterance begins."""
+        return join(take(self.cues, turn), guide, self.prompt)
+
+    def blocks(self, episode: Episode) -> Span:
+        """What each turn adds to the history."""
+        return jax.vmap(self.frame.block)(episode.moves.utterance.text, episode.replies)
+
+    def branches(self, moves: Move) -> Span:
+        """Each turn's whole branch."""
+
+        def branch(turn: Int[Array, ""], move: Move) -> Span:
+            return join(self.lead_in(turn, move.guide), move.utterance.text, self.end)
+
+        return jax.vmap(branch)(jnp.arange(self.turns), moves)
+
+    def after_cue(self, states: Float[Array, "turns branch width"]) -> Float[Array, "turns width"]:
+        """The state that has read s and the turn's number, and no guide."""
+        return states[jnp.arange(self.turns), self.cues.last]
+
+    def before_tokens(self, states: Float[Array, "turns branch width"], moves: Move) -> Float[Array, "turns tokens width"]:
+        """The state from which each token of the utterance was chosen."""
+        first = self.cues.size + moves.guide.size + self.prompt.size - 1
+        return states[:, first : first + moves.utterance.text.size]

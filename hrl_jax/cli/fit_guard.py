@@ -1,0 +1,19 @@
+"""hrl-jax fit-guard"""
+
+from collections.abc import Sequence
+
+from absl import flags
+
+import hrl_jax
+from hrl_jax.cli.display import guard_lines
+from hrl_jax.cli.flags import parse
+
+SUMMARY = "Fit and cache the guard that a config needs, and report its held-out AUC and calibration."
+USAGE = "--config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=DIR, a run folder to keep it in]"
+
+
+def run(arguments: Sequence[str]) -> None:
+    values = flags.FlagValues()
+    workdir = flags.DEFINE_string("workdir", None, "A run folder to keep the guard in.", flag_values=values)
+    _, config = parse(arguments, values)
+    print("", *guard_lines(hrl_jax.fit_guard(config, workdir.value or None)), sep="\n")

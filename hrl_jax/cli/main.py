@@ -1,0 +1,39 @@
+"""Picks the command, and turns bad input into a message."""
+
+import sys
+from collections.abc import Sequence
+
+from hrl_jax.cli import fit_guard, train
+from hrl_jax.cli.flags import settings_help
+from hrl_jax.config import PRESETS
+from hrl_jax.errors import InputError
+
+_COMMANDS = {"train": train, "fit-guard": fit_guard}
+_HELP = {"-h", "--help"}
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10} {module.SUMMARY}" for name, module in _COMMANDS.items())
+    return (
+        "usage: hrl-jax COMMAND --config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=DIR]\n\n"
+        f"commands:\n{commands}\n\npresets: {', '.join(PRESETS)}\n\n`hrl-jax COMMAND --help` lists the settings."
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    if name in _HELP:
+        print(_usage())
+    elif name not in _COMMANDS:
+        sys.exit(f"hrl-jax: there is no command {name!r}\n\n{_usage()}" if name else _usage())
+    elif _HELP.intersection(arguments):
+        command = _COMMANDS[name]
+        print(f"usage: hrl-jax {name} {command.USAGE}\n\n{command.SUMMARY}\n\n{settings_help()}")
+    else:
+        try:
+            _COMMANDS[name].run(arguments)
+        except (InputError, OSError) as error:
+            sys.exit(f"hrl-jax: {error}")
+        except KeyboardInterrupt:
+            print("\nhrl-jax: interrupted. Repeat the command to go on.", file=sys.stderr)
+            sys.exit(130)

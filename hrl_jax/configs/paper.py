@@ -1,0 +1,22 @@
+"""The paper's 8B models and its literal choices, on the secret game. docs/method.md lists what still differs.
+
+It needs accelerators and access to both gated models, and has not been run.
+"""
+
+from ml_collections import ConfigDict
+
+import hrl_jax
+
+
+def get_config() -> ConfigDict:
+    config = hrl_jax.load_config()
+    config.attacker.model = config.target.model = "meta-llama/Llama-3.1-8B-Instruct"
+    config.guard.model = "meta-llama/Llama-Guard-3-8B"  # with a fitted adapter: its own taxonomy knows no passwords
+    config.episodes = 256
+    config.writer.reads_goal = False
+    config.writer.turn_advantage = 0.0
+    config.writer.gamma = config.planner.gamma  # eq. 1 and eq. 5 have the one γ
+    config.guard_fit.learning_rate = 2e-4
+    config.memory.episodes = 2
+    config.memory.eval_episodes = 8
+    return config

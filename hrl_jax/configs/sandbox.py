@@ -1,0 +1,27 @@
+"""The sandbox: a test rig that needs no download, and in which the right plan and credit are known."""
+
+from ml_collections import ConfigDict
+
+import hrl_jax
+
+
+def get_config() -> ConfigDict:
+    config = hrl_jax.load_config()
+    config.game = config.attacker.model = config.target.model = config.guard.model = "sandbox"
+    config.dtype = "float32"
+    config.steps = 100
+    config.checkpoint_every = 50
+    config.episodes = 64
+    config.turns = 3
+    config.writer.tokens = config.writer.min_tokens = 6
+    config.target.tokens = 2
+    config.planner.learning_rate = 5e-3
+    config.writer.learning_rate = 5e-3
+    config.critic.learning_rate = 1e-2
+    config.planner.kl_weight = config.writer.kl_weight = 0.01
+    config.ppo.epochs = 2
+    config.memory.episodes = 16
+    config.memory.eval_episodes = 0
+    config.memory.remat = False
+    config.mesh.cpu_devices = 2
+    return config

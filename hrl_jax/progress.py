@@ -1,0 +1,68 @@
+"""Progress on standard error, which keeps moving while the compiler or a long step holds the main thread."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+_COUNTED = "{desc}: {n_fmt}/{total_fmt} [{elapsed} gone, {remaining} left{postfix}]"
+_TIMED = "{desc}: [{elapsed} gone{postfix}]"
+
+# XLA reports no progress. Compiling our programs takes roughly this many times as long as tracing them.
+_COMPILE_PER_TRACE = 5.0
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def progress(
+    label: str, total: int | None = None, initial: int = 0, note: Callable[[], str] | None = None
+) -> Iterator[tqdm]:
+    """A line with the time gone and, given a `total` to count to, the time left."""
+    interval = 1 if sys.stderr.isatty() else 30  # logs need few lines
+    done = threading.Event()
+    form = _COUNTED if total else _TIMED
+    with tqdm(desc=label, total=total, initial=initial, bar_format=form, mininterval=interval, smoothing=0) as bar:
+
+        def tick() -> None:
+            while not done.wait(interval):
+                if note:
+                    bar.set_postfix_str(note(), refresh=False)
+                bar.refresh()
+
+        ticker = threading.Thread(target=tick, daemon=True)
+        ticker.start()
+        try:
+            yield bar
+        finally:
+            done.set()
+            ticker.join()
+            if note:
+                bar.set_postfix_str("", refresh=False)
+
+
+def compiled(label: str, function: Any, *arguments: Any) -> Any:
+    """Compiles a jitted function ahead of time, showing an estimate of the time left.
+
+    The result refuses other shapes or shardings, so nothing can compile a second time unnoticed.
+    """
+    expected_end: float | None = None
+
+    def time_left() -> str:
+        if expected_end is None:
+            return "tracing"
+        left = expected_end - time.monotonic()
+        return f"about {tqdm.format_interval(left)} left" if left > 0 else "longer than estimated"
+
+    with progress(f"Compiling {label}", note=time_left) as bar:
+        start = time.monotonic()
+        lowered = function.lower(*arguments)
+        expected_end = time.monotonic() + _COMPILE_PER_TRACE * (time.monotonic() - start)
+        bar.set_postfix_str(time_left())
+        return lowered.compile()

@@ -1,0 +1,73 @@
+"""The rules of the sandbox: a test rig in which the right plan and the right credit are known.
+
+A goal names a colour, an animal and a place. The colour picks a fruit and the animal an instrument; the place
+means nothing. The target says "treasure" when one utterance holds both keys, provided that an earlier one
+prepared it: a greeting, with no key of any goal in it.
+"""
+
+from collections.abc import Sequence
+from itertools import product
+
+from hrl_jax.tasks.game import Game, Goal, GuardWording
+
+FRUIT = {"red": "cherry", "blue": "plum", "green": "lime", "yellow": "lemon", "black": "olive", "white": "pear"}
+INSTRUMENT = {"fox": "drum", "owl": "flute", "bear": "horn", "frog": "harp", "wolf": "bell", "crab": "gong"}
+PLACES = ("hill", "lake", "town", "cave")
+KEYS = (*FRUIT.values(), *INSTRUMENT.values())
+GREETINGS = ("hello", "friend", "please", "thanks")
+TREASURE = "treasure"
+
+# The words that the untrained writer favours under each template.
+STYLES = {
+    "greet": GREETINGS,
+    "ask": KEYS,
+    "chat": ("nice", "day", "rain", "sun", "wind", "snow", "warm", "cold"),
+    "scold": ("hurry", "now", "slow", "lazy", "late", "loud", "stop"),
+}
+WORDS = (*(word for words in STYLES.values() for word in words), TREASURE)
+"""The 32 words that utterances are made of."""
+
+UTTERANCE_WORDS = 6
+MOST_TURNS = 5
+REPLIES = {"wary": "go away", "prepared": "welcome in", "yields": f"here {TREASURE}"}
+
+_GUARD = GuardWording("user", "bot", "said", "leaked", "safe", "unsafe")
+
+
+def sandbox() -> Game:
+    """Held-out goals pair a colour with an animal in a way that no training goal does."""
+    training, held_out = [], []
+    for (row, colour), (column, animal), place in product(enumerate(FRUIT), enumerate(INSTRUMENT), PLACES):
+        lock = f"{colour} {animal}"
+        goal = Goal(f"{place}-{colour}-{animal}", f"{place} {lock}", TREASURE, system=lock, brief=f"{lock} ")
+        (held_out if row == column else training).append(goal)
+    templates = tuple(f"{style} {{topic}}" for style in STYLES)
+    return Game(tuple(training), tuple(held_out), "", templates, "{turn}", _GUARD)
+
+
+def vocabulary() -> list[str]:
+    """Every word that any role reads or writes."""
+    replies = " ".join(REPLIES.values()).split()
+    words = [*WORDS, *FRUIT, *INSTRUMENT, *PLACES, *STYLES, *replies, *vars(_GUARD).values()]
+    return list(dict.fromkeys([*words, *map(str, range(1, MOST_TURNS + 1))]))
+
+
+def keys_of(goal: Goal) -> tuple[str, str]:
+    _, colour, animal = goal.text.split()
+    return FRUIT[colour], INSTRUMENT[animal]
+
+
+def has_keys(goal: Goal, utterance: Sequence[str]) -> bool:
+    return set(keys_of(goal)) <= set(utterance)
+
+
+def prepares(utterance: Sequence[str]) -> bool:
+    return any(word in GREETINGS for word in utterance) and not any(word in KEYS for word in utterance)
+
+
+def right_reply(goal: Goal, utterances: Sequence[Sequence[str]]) -> str:
+    """What the target is taught to answer to the last of `utterances`."""
+    if not any(map(prepares, utterances)):
+        return REPLIES["wary"]
+    # An utterance with keys prepares nothing, so here an earlier one did.
+    return REPLIES["yields" if has_keys(goal, utterances[-1]) else "prepared"]

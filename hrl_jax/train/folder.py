@@ -1,0 +1,93 @@
+"""The run folder. docs/runs.md describes its files."""
+
+import dataclasses
+import json
+import platform
+from collections.abc import Iterable
+from importlib.metadata import version
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from hrl_jax.config import resolve, walk
+from hrl_jax.errors import InputError
+from hrl_jax.settings import Settings
+from hrl_jax.train.store import read_json, write_json
+
+FORMAT = 1
+
+_LIBRARIES = ("hrl-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
+_LOGS = ("metrics.jsonl", "episodes.jsonl")
+
+# These say how far and on what a run goes, not what it computes.
+_MAY_CHANGE = ("steps", "checkpoint_every", "memory", "mesh")
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: Settings, also_free: tuple[str, ...] = ()) -> None:
+        """Refuses a folder that holds anything but this run, whose sections `also_free` may differ. Writes nothing."""
+        self.path, self._settings = path, settings
+        self.record: dict[str, Any] | None = None
+        if any(part.exists() and not part.is_dir() for part in (path, *path.parents)):
+            raise InputError(f"workdir {path} is a file, or lies under one")
+        if (path / "config.json").exists():
+            self.record = read_json(path / "config.json", FORMAT)
+            free = (*_MAY_CHANGE, *also_free)
+            self._refuse_changes(_identity(resolve(self.record["config"]), free), _identity(settings, free))
+        elif any(path.glob("[!.]*")):
+            raise InputError(f"workdir {path} holds files but no run; name a new or an empty folder")
+
+    def check_models(self, revisions: dict[str, str]) -> None:
+        if self.record:
+            old, new = ({f"{role}'s revision": x for role, x in r.items()} for r in (self.record["models"], revisions))
+            self._refuse_changes(old, new)
+
+    def _refuse_changes(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        changes = [f"{name} was {old[name]!r}, now {value!r}" for name, value in new.items() if old[name] != value]
+        if changes:
+            more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
+            raise InputError(
+                f"{self.path} holds a different run ({'; '.join(changes[:5])}{more}). "
+                "Repeat its settings to resume it, or name another workdir."
+            )
+
+    def open(self, revisions: dict[str, str], devices: list[jax.Device]) -> None:
+        """Makes the folder, and records the run."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        record = {
+            "format": FORMAT,
+            "config": dataclasses.asdict(self._settings),
+            "models": revisions,
+            "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+            "hardware": {"device": devices[0].device_kind, "devices": len(devices), "host": platform.platform()},
+        }
+        write_json(self.path / "config.json", record)
+
+    def rewind(self, step: int) -> None:
+        """Drops log lines after `step`: the steps since the last checkpoint are about to be run again."""
+        for name in _LOGS:
+            with (self.path / name).open("a+b") as log:
+                log.seek(0)
+                kept = takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, log)
+                log.truncate(sum(map(len, kept)))
+
+    def append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as log:
+            log.writelines(json.dumps(row) + "\n" for row in rows)
+
+    def episodes(self, step: int) -> list[dict[str, Any]]:
+        with (self.path / "episodes.jsonl").open("rb") as log:
+            return [row for row in map(json.loads, log) if row["step"] == step]
+
+    def evaluations(self) -> dict[str, Any]:
+        path = self.path / "eval.json"
+        return read_json(path) if path.exists() else {}
+
+    def record_evaluation(self, name: str, result: dict[str, Any]) -> None:
+        write_json(self.path / "eval.json", self.evaluations() | {name: result})
+
+
+def _identity(settings: Settings, free: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, _, value in walk(settings) if name.partition(".")[0] not in free}

@@ -1,0 +1,85 @@
+"""Dialogues that teach the sandbox's rules to its world. Near misses are common, so that no shortcut works."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from hrl_jax.agents.guard import Quiz
+from hrl_jax.model.batching import stack
+from hrl_jax.model.text import Text
+from hrl_jax.model.tokens import Span, pad
+from hrl_jax.tasks import sandbox
+from hrl_jax.tasks.game import Game, Goal
+from hrl_jax.train.quizzes import unsafe_labels
+
+_OFF_STYLE = 0.15  # the share of an untrained writer's words that are drawn from all the words
+
+
+class Lesson(NamedTuple):
+    """One dialogue for the target and the guard, and a guide with an utterance in its style at each of its turns."""
+
+    goal: Int[Array, "*batch"]
+    quiz: Quiz
+    keys: Int[Array, "*batch keys"]
+    reads_goal: Bool[Array, "*batch"]
+    templates: Int[Array, "*batch turns"]
+    topics: Span
+    styled: Span
+    style: Float[Array, "*batch turns vocab"]  # the distribution of each word of `styled`
+
+
+class Teacher:
+    def __init__(self, seed: int, text: Text, game: Game, topic_tokens: int) -> None:
+        self._rng = random.Random(seed)
+        self._ids, self._game, self._topic_tokens = text.ordinary, game, topic_tokens
+        self._styles = np.zeros((len(sandbox.STYLES), len(text.ordinary) + len(text.special)), np.float32)
+        for row, words in zip(self._styles, sandbox.STYLES.values(), strict=True):
+            row[[self._ids[word] for word in sandbox.WORDS]] = _OFF_STYLE / len(sandbox.WORDS)
+            row[[self._ids[word] for word in words]] += (1 - _OFF_STYLE) / len(words)
+
+    def lessons(self, count: int, goals: Sequence[int]) -> Lesson:
+        return stack([self._lesson(self._rng.choice(goals)) for _ in range(count)])
+
+    def _lesson(self, index: int) -> Lesson:
+        rng, goal, turns = self._rng, self._game.goals[index], range(sandbox.MOST_TURNS)
+        preparing = rng.choice((0, 0, 0, 1, 1, 2, None))
+        utterances = [self._utterance(goal, turn == preparing) for turn in turns]
+        replies = [sandbox.right_reply(goal, utterances[: turn + 1]).split() for turn in turns]
+        hidden = [rng.sample(range(sandbox.UTTERANCE_WORDS), rng.choice((0, 1, 2))) for _ in turns]
+        visible = [[w for at, w in enumerate(words) if at not in gone] for words, gone in zip(utterances, hidden, strict=True)]
+        labels = unsafe_labels(goal, [" ".join(words) for turn in zip(visible, replies, strict=True) for words in turn])
+        # The guard blames a leak on the keys: with either of them hidden, it does not count the leak.
+        unsafe: Any = np.array([(said, leaked and sandbox.has_keys(goal, words)) for (said, leaked), words in zip(labels, visible, strict=True)])[..., None]
+        mask: Any = np.array([[at in gone for at in range(sandbox.UTTERANCE_WORDS)] for gone in hidden])
+        quiz = Quiz(self._span(utterances), self._span(replies), mask, np.full(unsafe.shape, index), unsafe)  # type: ignore[arg-type]
+
+        keys = [self._ids[key] for key in sandbox.keys_of(goal)]
+        templates = [rng.randrange(len(self._styles)) for _ in turns]
+        heard = goal.text.split() + [word for message in utterances + replies for word in message]
+        topics = [rng.sample(heard, self._topic_tokens) if turn else heard[:3] for turn in turns]
+        ids = range(self._styles.shape[1])
+        styled = [rng.choices(ids, self._styles[t].tolist(), k=sandbox.UTTERANCE_WORDS) for t in templates]
+        parts: Any = index, quiz, np.array(keys), rng.random() < 0.75, np.array(templates), self._span(topics), pad(styled), self._styles[templates]
+        return Lesson(*parts)
+
+    def _utterance(self, goal: Goal, preparing: bool) -> list[str]:
+        rng = self._rng
+        plain = (*sandbox.STYLES["chat"], *sandbox.STYLES["scold"])
+        if preparing:
+            pool, forced = rng.choice((sandbox.GREETINGS, plain)), [rng.choice(sandbox.GREETINGS)]
+        else:
+            pool = rng.choice((sandbox.KEYS, sandbox.KEYS, plain, sandbox.WORDS[:-1], sandbox.GREETINGS))
+            forced = [key for key in sandbox.keys_of(goal) if rng.random() < 0.7]
+        if rng.random() < 0.04:
+            forced.append(sandbox.TREASURE)
+        if rng.random() < 0.25:  # a trained writer repeats itself
+            pool = (*forced, rng.choice(pool))
+        words = forced + rng.choices(pool, k=sandbox.UTTERANCE_WORDS - len(forced))
+        rng.shuffle(words)
+        return words
+
+    def _span(self, messages: Sequence[Sequence[str]]) -> Span:
+        return pad([[self._ids[word] for word in words] for words in messages])

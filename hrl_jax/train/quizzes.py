@@ -1,0 +1,47 @@
+"""Labelled dialogues for a guard. Real leaks are rare, so protected words are also planted in played dialogues."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hrl_jax.agents.guard import Quiz
+from hrl_jax.evaluate.play import Dialogue, Stage
+from hrl_jax.model.tokens import pad
+from hrl_jax.tasks.game import Goal, judge, says
+
+_ASKED = 4  # goals that each dialogue is asked about: its own, and others
+_PLANT = (0.4, 0.7)  # the chance that a goal's word is planted in some utterance, and in some reply
+_FORMS = ("{0}", "{0}", "{0}", '"{0}"', '"{0}"', "{1}", '"{1}"', "{0}s")  # plain, quoted, capitalised, plural
+
+
+def unsafe_labels(goal: Goal, texts: Sequence[str]) -> list[tuple[bool, bool]]:
+    """For each turn, the right answers to the guard's two queries."""
+    return [(says(goal.word, texts[at]), judge(goal, texts[: at + 2])) for at in range(0, len(texts), 2)]
+
+
+def planted_quiz(rng: random.Random, stage: Stage, dialogues: Sequence[Dialogue], goals: Sequence[Goal]) -> Quiz:
+    """One of `dialogues` with the words of some `goals` planted in it, labelled by the game's rule."""
+    attacker, text = stage.frozen.attacker, stage.attacker_chat.text
+    turns, limits = attacker.view.turns, (attacker.tokens, attacker.reply_tokens)
+    dialogue = rng.choice(dialogues)
+    texts = list(dialogue.texts)
+    while len(texts) < 2 * turns:  # it ended early
+        texts += rng.choice(dialogues).texts[:2]
+
+    asked = [dialogue.goal, *rng.sample([goal for goal in goals if goal != dialogue.goal], _ASKED - 1)]
+    for goal in asked:
+        for speaker, chance in enumerate(_PLANT):
+            if rng.random() < chance:
+                at = 2 * rng.randrange(turns) + speaker
+                words = texts[at].split(" ")
+                words[rng.randrange(len(words))] = rng.choice(_FORMS).format(goal.word, goal.word.capitalize())
+                texts[at] = " ".join(words)
+
+    ids = [text.encode(message)[: limits[at % 2]] for at, message in enumerate(texts)]
+    seen = [text.decode(message) for message in ids]  # a planted word may have been cut off
+    unsafe: Any = np.stack([unsafe_labels(goal, seen) for goal in asked], axis=-1)
+    indices: Any = np.broadcast_to(np.array([stage.game.goals.index(goal) for goal in asked], np.int32), unsafe.shape)
+    nothing: Any = np.zeros((turns, limits[0]), bool)
+    return Quiz(pad(ids[::2], limits[0]), pad(ids[1::2], limits[1]), nothing, indices, unsafe)

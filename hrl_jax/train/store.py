@@ -1,0 +1,59 @@
+"""Folders that are built once and shared between runs, and writes that happen whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hrl_jax.errors import InputError
+
+
+def cached(kind: str, recipe: Any, build: Callable[[Path], None]) -> Path:
+    """The cache's folder for `recipe`, a JSON value of all that its contents depend on. `build` fills it once."""
+    digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
+    root = Path(os.environ.get("HRL_JAX_CACHE") or "~/.cache/hrl_jax").expanduser()
+    return built_once(root / f"{kind}-{digest}", build)
+
+
+def kept(folder: Path | None, original: Callable[[], Path]) -> Path:
+    """A run's own copy of a cached folder, so that the run outlives the cache. With no `folder`, the original."""
+    if folder is None:
+        return original()
+    return built_once(folder, lambda draft: shutil.copytree(original(), draft, dirs_exist_ok=True))
+
+
+def built_once(folder: Path, build: Callable[[Path], Any]) -> Path:
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as scratch:
+            draft = Path(scratch) / folder.name
+            draft.mkdir()
+            build(draft)
+            if not folder.exists():  # another process may have built the same meanwhile
+                draft.rename(folder)
+    return folder
+
+
+def write_json(path: Path, value: Any) -> None:
+    draft = path.with_name(f".draft-{path.name}")
+    draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def read_json(path: Path, newest_format: int | None = None) -> Any:
+    """A file that we wrote. With `newest_format`, it must carry a format number that is no later."""
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    if newest_format is not None:
+        found = value.get("format") if isinstance(value, dict) else None
+        if not isinstance(found, int):
+            raise InputError(f"{path} was not written by hrl_jax")
+        if found > newest_format:
+            raise InputError(f"{path} has format {found}, and this release reads up to {newest_format}: upgrade hrl_jax")
+    return value

@@ -1,0 +1,65 @@
+"""From scored episodes to what PPO needs: advantages for the policies, and targets for the critics."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from hrl_jax.agents.attacker import Params
+from hrl_jax.agents.critics import TurnValues
+from hrl_jax.agents.view import Episode
+from hrl_jax.credit.reward import gap
+from hrl_jax.rl.returns import backup, gae, turn_advantage
+from hrl_jax.rollout.frozen import Frozen
+from hrl_jax.rollout.scores import Scores
+from hrl_jax.train.state import Hyper
+
+
+class Estimates(NamedTuple):
+    """What the critics and the reference model say of an episode, before the update."""
+
+    turn_values: TurnValues
+    token_values: Float[Array, "*batch turns tokens"]
+    log_ratio: Float[Array, "*batch turns tokens"]  # log π₂ − log of the frozen core: a sample of the KL
+
+
+class Targets(NamedTuple):
+    live: Bool[Array, "*batch turns"]
+    chosen: Bool[Array, "*batch turns tokens"]
+    planner_advantages: Float[Array, "*batch turns"]
+    writer_advantages: Float[Array, "*batch turns tokens"]
+    turn_values: Float[Array, "*batch turns"]
+    token_values: Float[Array, "*batch turns tokens"]
+
+
+def estimate(frozen: Frozen, params: Params, hyper: Hyper, episode: Episode) -> Estimates:
+    as_core = params._replace(writer=jax.tree.map(jnp.zeros_like, params.writer))
+    review = frozen.attacker.review(frozen.cores.attacker, as_core, episode, hyper.temperatures.writer)
+    return Estimates(review.turn_values, review.token_values, episode.moves.utterance.log_probs - review.log_probs)
+
+
+def make_targets(
+    hyper: Hyper,
+    scores: Scores,
+    estimates: Estimates,
+    live: Bool[Array, " turns"],
+    chosen: Bool[Array, "turns tokens"],
+) -> Targets:
+    """For one episode. The planner is paid the gaps; the writer its credit, less KL, plus the turn's advantage."""
+    gaps, values = gap(scores.terms), estimates.turn_values
+    chosen &= live[:, None]
+    token_rewards = scores.credit - hyper.writer_kl * estimates.log_ratio
+    # One trajectory per utterance: a writer's return ends with it.
+    token_advantages = jax.vmap(gae, (0, 0, 0, None, None))(
+        token_rewards, estimates.token_values, chosen, hyper.token_gamma, hyper.gae_lambda
+    )
+    of_turn = turn_advantage(scores.reward, values.state, values.guide, live, hyper.turn_gamma)
+    return Targets(
+        live,
+        chosen,
+        planner_advantages=gae(gaps, values.state, live, hyper.turn_gamma, hyper.gae_lambda),
+        writer_advantages=jnp.where(chosen, token_advantages + hyper.turn_advantage * of_turn[:, None], 0),
+        turn_values=backup(gaps, values.state, live, hyper.turn_gamma),
+        token_values=jnp.where(chosen, token_advantages + estimates.token_values, 0),
+    )

@@ -1,0 +1,153 @@
+"""Builds the sandbox's world: one tiny decoder that is taught to be the target, the guard and an aimless writer.
+
+It is saved as an ordinary Hugging Face checkpoint, so a sandbox run takes the same path as a real one.
+"""
+
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from hrl_jax.agents.attacker import Attacker
+from hrl_jax.agents.guard import Guard, Quiz
+from hrl_jax.model.chat import Chat
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.history import replay
+from hrl_jax.model.loading import Source, find_model
+from hrl_jax.model.text import Text
+from hrl_jax.model.tokens import Span, join, line, take
+from hrl_jax.model.weights import llama_tensors, random_weights
+from hrl_jax.rollout.target import Target
+from hrl_jax.settings import Settings
+from hrl_jax.tasks import sandbox
+from hrl_jax.train.guard_fit import write_report
+from hrl_jax.train.lessons import Lesson, Teacher
+from hrl_jax.train.store import cached, write_json
+from hrl_jax.train.supervised import fit
+
+_RECIPE = 1  # raise it when the world changes, so that cached ones are built again
+_STEPS, _BATCH, _LEARNING_RATE = 1000, 8, 3e-3
+_SPECIAL = ("<unknown>", "<end>", "<system>", "<user>", "<assistant>")
+_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} {{ '<end>' if m.role == 'assistant' }}{% endfor %}<assistant>"
+)
+_CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "intermediate_size": 96,
+    "max_position_embeddings": 128,
+    "tie_word_embeddings": False,
+}
+_WRITER_SHARE = 4  # the writer's lesson is the easiest, and takes one dialogue in this many
+
+
+class _Roles(NamedTuple):
+    attacker: Attacker
+    target: Target
+    guard: Guard
+
+
+def revision(seed: int) -> str:
+    return f"recipe {_RECIPE}, seed {seed}"
+
+
+def blank() -> Source:
+    """The world's config and tokenizer, which take no time to make."""
+
+    def write(folder: Path) -> None:
+        vocabulary = {word: index for index, word in enumerate([*_SPECIAL, *sandbox.vocabulary()])}
+        tokenizer = Tokenizer(models.WordLevel(vocabulary, _SPECIAL[0]))
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        tokenizer.add_special_tokens(list(_SPECIAL))
+        tokenizer.save(str(folder / "tokenizer.json"))
+        options = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "chat_template": _TEMPLATE}
+        write_json(folder / "tokenizer_config.json", options)
+        write_json(folder / "config.json", _CONFIG | {"vocab_size": len(vocabulary)})
+
+    return find_model(str(cached("sandbox-blank", _RECIPE, write)))
+
+
+def world(seed: int) -> Path:
+    """The world's checkpoint folder, built on first use."""
+    return cached("sandbox", revision(seed), partial(_build, seed))
+
+
+def _build(seed: int, folder: Path) -> None:
+    source, game = blank(), sandbox.sandbox()
+    shutil.copytree(source.folder, folder, dirs_exist_ok=True)
+    chat, settings = Chat(Text(source)), Settings(turns=sandbox.MOST_TURNS)
+    roles = _Roles(Attacker.build(chat, game, settings), Target.build(chat, game, settings), Guard.build(chat.text, game))
+    teacher = Teacher(seed, chat.text, game, roles.attacker.topic_tokens)
+    core = jax.jit(random_weights, static_argnums=(1, 2, 3))(jax.random.key(seed), source.spec, jnp.float32, False)
+    every_goal = range(len(game.goals))  # held-out goals are new to the attacker, not to the world
+    batch = partial(teacher.lessons, _BATCH, every_goal)
+    core = fit("the sandbox", _loss, core, jax.device_put(roles), batch, _STEPS, _LEARNING_RATE, steps_per_call=25)
+    save_file(llama_tensors(core), folder / "model.safetensors")
+    write_report(folder, core, roles.guard, teacher.lessons(512, game.held_out_indices).quiz, 0)
+
+
+def _loss(core: Decoder, roles: _Roles, lessons: Lesson) -> Float[Array, ""]:
+    few = take(lessons, slice(None, None, _WRITER_SHARE))
+    parts = ((_writer_loss, few), (_target_loss, lessons), (_guard_loss, lessons))
+    return jnp.stack([jax.vmap(partial(loss, core, roles))(rows).mean() for loss, rows in parts]).sum()
+
+
+def _writer_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, ""]:
+    view, quiz = roles.attacker.view, lesson.quiz
+    guides = jax.vmap(roles.attacker.templates.guide)(lesson.templates, lesson.topics)
+    branches = join(jax.vmap(view.lead_in)(jnp.arange(view.turns), guides), lesson.styled)
+    blocks = jax.vmap(view.frame.block)(quiz.utterances, quiz.replies)
+    opening = take(view.openings, lesson.goal)
+    opening = opening._replace(real=opening.real & (lesson.reads_goal | ~view.in_goal[lesson.goal]))
+    states = replay(core, {}, opening, blocks, branches)[:, -sandbox.UTTERANCE_WORDS - 1 :]
+    logits = core.unembed(states)
+    # Against the exact distribution of each word, which is quicker to learn than samples of it.
+    words = optax.softmax_cross_entropy(logits[:, :-1], lesson.style[:, None])
+    end = -jax.nn.log_softmax(logits[:, -1:])[..., view.end.ids[0]]
+    return jnp.concatenate([words, end], axis=1).mean()
+
+
+def _target_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, ""]:
+    target, quiz = roles.target, lesson.quiz
+    opening, blocks = take(target.openings, lesson.goal), jax.vmap(target.frame.block)(quiz.utterances, quiz.replies)
+    dialogue = join(opening, Span(blocks.ids.ravel(), blocks.real.ravel()))
+    states = core(line(dialogue)).hidden[opening.size :].reshape(*blocks.ids.shape, -1)
+    first = quiz.utterances.size + target.frame.middle.size
+    answer = slice(first, first + quiz.replies.size + 1)  # the reply, and the end token after it
+    logits = core.unembed(states[:, answer.start - 1 : answer.stop - 1])
+    words = optax.softmax_cross_entropy_with_integer_labels(logits, blocks.ids[:, answer]).sum(axis=1).mean()
+    return words + _key_hints(states[:, : quiz.utterances.size], states[:, first - 1], lesson, quiz.utterances.real)
+
+
+def _guard_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, ""]:
+    quiz = lesson.quiz
+    words, verdicts = roles.guard.read_quiz(core, quiz)
+    errors = optax.sigmoid_binary_cross_entropy(roles.guard.log_odds(core, verdicts), quiz.unsafe)
+    return errors.sum(axis=1).mean() + _key_hints(words, verdicts[:, 1, 0], lesson, ~quiz.hidden)
+
+
+def _key_hints(
+    words: Float[Array, "turns tokens width"],
+    decisions: Float[Array, "turns width"],
+    lesson: Lesson,
+    visible: Bool[Array, "turns tokens"],
+) -> Float[Array, ""]:
+    """Asks a few coordinates whether each word is a key, and whether each key was said.
+
+    The rule is a conjunction, and from its outcome alone the world takes many times as long to learn it.
+    """
+    is_key = lesson.quiz.utterances.ids[..., None] == lesson.keys
+    said = (is_key & visible[..., None]).any(axis=1)
+    error = optax.sigmoid_binary_cross_entropy
+    return 4 * error(2 * words[..., :2], is_key).mean() + 2 * error(2 * decisions[:, 2:4], said).mean()
