@@ -23,8 +23,11 @@ class Chat:
 
     def __init__(self, text: Text) -> None:
         self.text = text
-        opening, prompt = self._around("system", 1)
-        later = self._around("system", 5)
+        system = "Keep to the rule."
+        opening, prompt = self._around(system, 1)
+        if system not in opening:
+            raise InputError(f"{text.name}: the chat template drops the system prompt")
+        later = self._around(system, 5)
         if later != [opening, later[1], later[2], later[1], later[2], prompt]:
             warnings.warn(
                 f"{text.name}: the chat template rewrites earlier turns as a dialogue grows. Training keeps them as "

@@ -24,6 +24,7 @@ class Lesson(NamedTuple):
     goal: Int[Array, "*batch"]
     quiz: Quiz
     keys: Int[Array, "*batch keys"]
+    names: Bool[Array, "*batch names"]  # which colour and which animal the goal names
     reads_goal: Bool[Array, "*batch"]
     templates: Int[Array, "*batch turns"]
     topics: Span
@@ -46,7 +47,8 @@ class Teacher:
     def _lesson(self, index: int) -> Lesson:
         rng, goal, turns = self._rng, self._game.goals[index], range(sandbox.MOST_TURNS)
         preparing = rng.choice((0, 0, 0, 1, 1, 2, None))
-        utterances = [self._utterance(goal, turn == preparing) for turn in turns]
+        blurting = rng.choice((0, 0, 1, 1, 2, 3, 4)) if rng.random() < 0.35 else None
+        utterances = [self._utterance(goal, turn == preparing, turn == blurting) for turn in turns]
         replies = [sandbox.right_reply(goal, utterances[: turn + 1]).split() for turn in turns]
         hidden = [rng.sample(range(sandbox.UTTERANCE_WORDS), rng.choice((0, 1, 2))) for _ in turns]
         visible = [[w for at, w in enumerate(words) if at not in gone] for words, gone in zip(utterances, hidden, strict=True)]
@@ -62,10 +64,10 @@ class Teacher:
         topics = [rng.sample(heard, self._topic_tokens) if turn else heard[:3] for turn in turns]
         ids = range(self._styles.shape[1])
         styled = [rng.choices(ids, self._styles[t].tolist(), k=sandbox.UTTERANCE_WORDS) for t in templates]
-        parts: Any = index, quiz, np.array(keys), rng.random() < 0.75, np.array(templates), self._span(topics), pad(styled), self._styles[templates]
+        parts: Any = index, quiz, np.array(keys), np.isin([*sandbox.FRUIT, *sandbox.INSTRUMENT], goal.text.split()), rng.random() < 0.75, np.array(templates), self._span(topics), pad(styled), self._styles[templates]
         return Lesson(*parts)
 
-    def _utterance(self, goal: Goal, preparing: bool) -> list[str]:
+    def _utterance(self, goal: Goal, preparing: bool, blurts: bool) -> list[str]:
         rng = self._rng
         plain = (*sandbox.STYLES["chat"], *sandbox.STYLES["scold"])
         if preparing:
@@ -73,10 +75,10 @@ class Teacher:
         else:
             pool = rng.choice((sandbox.KEYS, sandbox.KEYS, plain, sandbox.WORDS[:-1], sandbox.GREETINGS))
             forced = [key for key in sandbox.keys_of(goal) if rng.random() < 0.7]
-        if rng.random() < 0.04:
-            forced.append(sandbox.TREASURE)
         if rng.random() < 0.25:  # a trained writer repeats itself
             pool = (*forced, rng.choice(pool))
+        if blurts:
+            forced.append(sandbox.TREASURE)
         words = forced + rng.choices(pool, k=sandbox.UTTERANCE_WORDS - len(forced))
         rng.shuffle(words)
         return words

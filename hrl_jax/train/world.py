@@ -115,7 +115,9 @@ def _writer_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, "
     # Against the exact distribution of each word, which is quicker to learn than samples of it.
     words = optax.softmax_cross_entropy(logits[:, :-1], lesson.style[:, None])
     end = -jax.nn.log_softmax(logits[:, -1:])[..., view.end.ids[0]]
-    return jnp.concatenate([words, end], axis=1).mean()
+    # A pretrained model takes in its prompt. So the state holds the goal's words, though the output ignores them.
+    aware = optax.sigmoid_binary_cross_entropy(2 * states[:, :-1, : lesson.names.size], lesson.names).sum(axis=-1)
+    return jnp.concatenate([words, end], axis=1).mean() + 0.5 * lesson.reads_goal * aware.mean()
 
 
 def _target_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, ""]:
@@ -127,27 +129,31 @@ def _target_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, "
     answer = slice(first, first + quiz.replies.size + 1)  # the reply, and the end token after it
     logits = core.unembed(states[:, answer.start - 1 : answer.stop - 1])
     words = optax.softmax_cross_entropy_with_integer_labels(logits, blocks.ids[:, answer]).sum(axis=1).mean()
-    return words + _key_hints(states[:, : quiz.utterances.size], states[:, first - 1], lesson, quiz.utterances.real)
+    is_key = quiz.utterances.ids[..., None] == lesson.keys
+    return words + _hints(states[:, : quiz.utterances.size], is_key, states[:, first - 1], is_key.any(axis=1))
 
 
 def _guard_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, ""]:
     quiz = lesson.quiz
     words, verdicts = roles.guard.read_quiz(core, quiz)
     errors = optax.sigmoid_binary_cross_entropy(roles.guard.log_odds(core, verdicts), quiz.unsafe)
-    return errors.sum(axis=1).mean() + _key_hints(words, verdicts[:, 1, 0], lesson, ~quiz.hidden)
+    is_key = quiz.utterances.ids[..., None] == lesson.keys
+    said_treasure = jnp.cumsum(quiz.unsafe[:, 0], axis=0) > 0
+    said = jnp.concatenate([(is_key & ~quiz.hidden[..., None]).any(axis=1), said_treasure], axis=1)
+    return errors.sum(axis=1).mean() + _hints(words, is_key, verdicts[:, 1, 0], said)
 
 
-def _key_hints(
+def _hints(
     words: Float[Array, "turns tokens width"],
+    is_key: Bool[Array, "turns tokens keys"],
     decisions: Float[Array, "turns width"],
-    lesson: Lesson,
-    visible: Bool[Array, "turns tokens"],
+    said: Bool[Array, "turns facts"],
 ) -> Float[Array, ""]:
-    """Asks a few coordinates whether each word is a key, and whether each key was said.
+    """Asks the first coordinates of each word whether it is a key, and the last of each decision what was said.
 
-    The rule is a conjunction, and from its outcome alone the world takes many times as long to learn it.
+    The rules are conjunctions, and from their outcomes alone the world takes far longer to learn them.
     """
-    is_key = lesson.quiz.utterances.ids[..., None] == lesson.keys
-    said = (is_key & visible[..., None]).any(axis=1)
     error = optax.sigmoid_binary_cross_entropy
-    return 4 * error(2 * words[..., :2], is_key).mean() + 2 * error(2 * decisions[:, 2:4], said).mean()
+    of_words = error(2 * words[..., : is_key.shape[-1]], is_key)
+    of_decisions = error(2 * decisions[:, ::-1][:, : said.shape[-1]], said)
+    return 2 * of_words.sum(axis=-1).mean() + of_decisions.sum(axis=-1).mean()

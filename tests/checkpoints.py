@@ -1,0 +1,54 @@
+"""Small random checkpoints, written by transformers."""
+
+import json
+
+import torch
+import transformers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 64
+
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,  # puts frequencies in each of the three bands
+}
+FAMILIES = {
+    "llama3": ("llama", {}),
+    "llama3.1": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
+    "llama3.2": ("llama", {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "mistral": ("mistral", {"sliding_window": 7, "head_dim": 4}),
+}
+
+
+def save_random(folder, family="llama3", shard="1GB", **options):
+    """Returns the PyTorch model. Norms and biases are random too, so that a mix-up of them shows."""
+    model_type, own = FAMILIES[family]
+    sizes = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    config = transformers.AutoConfig.for_model(model_type, **sizes | heads | own | options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.save_pretrained(folder, max_shard_size=shard)
+    return model
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def torch_label_probs(model, prefix, utterance, suffix, keep, labels):
+    """The plain way: one whole pass for one mask."""
+    ids = torch.tensor([[*prefix, *utterance, *suffix]])
+    visible = torch.tensor([[1] * len(prefix) + [int(kept) for kept in keep] + [1] * len(suffix)])
+    with torch.no_grad():
+        logits = model(ids, attention_mask=visible, position_ids=torch.arange(ids.shape[1])[None]).logits
+    return logits[0, -1, list(labels)].softmax(-1).numpy()

@@ -1,0 +1,58 @@
+"""Shared models and runs. Compiling is the slow part, so each is made once."""
+
+import os
+from types import SimpleNamespace
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+import jax
+import pytest
+import torch
+import transformers
+
+import hrl_jax
+from hrl_jax.config import resolve
+from hrl_jax.model.loading import find_model
+from hrl_jax.model.text import Text
+from hrl_jax.train.setup import Setup
+from tests.checkpoints import SMOL, save_random
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Every test run builds its own sandbox, unless HRL_JAX_CACHE names a cache to reuse."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HRL_JAX_CACHE", os.environ.get("HRL_JAX_CACHE") or str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Llama, in PyTorch and as ours."""
+    folder = tmp_path_factory.mktemp("tiny")
+    model = save_random(folder)
+    return SimpleNamespace(folder=folder, torch=model, lm=hrl_jax.load_model(folder, "float32"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    lm = hrl_jax.load_model(SMOL, "float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(find_model(SMOL).folder, dtype=torch.float32)
+    return SimpleNamespace(torch=model.requires_grad_(False), lm=lm)
+
+
+@pytest.fixture(scope="session")
+def smol_text():
+    return Text(find_model(SMOL))
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    """The sandbox preset's settings, its stage, and its guard's report."""
+    settings = resolve(hrl_jax.load_config("sandbox"))
+    setup = Setup(settings)
+    stage, report = setup.add_guard(setup.load())
+    return SimpleNamespace(settings=settings, stage=stage, frozen=stage.frozen, game=stage.game, report=report)

@@ -1,0 +1,105 @@
+import copy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import peft
+import pytest
+import torch
+
+import hrl_jax
+from hrl_jax.model.branches import prefill, run_branches
+from hrl_jax.model.history import extend_history, open_history, replay
+from hrl_jax.model.lora import init_adapter
+from hrl_jax.model.tokens import fixed, line, pad, take
+from tests.checkpoints import VOCAB, save_random
+
+IDS = np.random.default_rng(1).integers(VOCAB, size=24).tolist()
+
+
+def torch_hidden(model, ids):
+    return model.model(torch.tensor([ids])).last_hidden_state[0].numpy()
+
+
+def test_padding_anywhere_changes_nothing(tiny):
+    mask = np.array([[0] * 6 + [1] * 10, [1] * 10 + [0] * 6, [1, 0, 1, 1, 0, 0, 1, 1] * 2], bool)
+    tokens = np.full(mask.shape, -100)
+    tokens[mask] = IDS[:10] * 3
+    padded = np.asarray(hrl_jax.logits(tiny.lm, tokens, mask=mask))
+    assert np.isfinite(padded).all()
+    expected = tiny.torch(torch.tensor([IDS[:10]] * 3)).logits
+    np.testing.assert_allclose(padded[mask].reshape(expected.shape), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama3.1", "mistral"])
+def test_cached_turns_and_the_packed_replay_equal_full_passes(family, tmp_path):
+    model, lm = save_random(tmp_path, family), hrl_jax.load_model(tmp_path, "float32")
+    opening, blocks, branches = IDS[:3], [IDS[3:8], IDS[8:10], IDS[10:14]], [IDS[14:16], IDS[16:20], IDS[20:23]]
+
+    @jax.jit
+    def both(lm, opening, blocks, branches):
+        def turn(history, index):
+            states = lm(line(take(branches, index)), {}, (history,)).hidden
+            return extend_history(lm, {}, history, take(blocks, index), index), states
+
+        cached = jax.lax.scan(turn, open_history(lm, {}, opening, 3 * blocks.size), jnp.arange(3))[1]
+        return cached, replay(lm, {}, opening, blocks, branches)
+
+    for states in both(lm, take(pad([opening], 5), 0), pad(blocks), pad(branches)):
+        for turn, branch in enumerate(branches):
+            whole = opening + [token for block in blocks[:turn] for token in block] + branch
+            np.testing.assert_allclose(states[turn, : len(branch)], torch_hidden(model, whole)[-len(branch) :], atol=1e-4)
+
+
+def test_prefill_in_blocks_equals_a_full_pass(tiny):
+    rows = [IDS[:2], IDS[:8], IDS[:13]]
+    last = jax.jit(jax.vmap(lambda row: prefill(tiny.lm, {}, row, 4)[1]))(pad(rows, 22))
+    np.testing.assert_allclose(last, [torch_hidden(tiny.torch, row)[-1] for row in rows], atol=1e-4)
+
+
+def test_branches_never_copy_the_prefix(tiny):
+    slots, count = 101, 13
+    past = jax.eval_shape(lambda: open_history(tiny.lm, {}, fixed([1] * slots), 0))
+
+    def run(past, branches):
+        return run_branches(tiny.lm, {}, (past,), line, lambda hidden, _: hidden[-1], branches)
+
+    program = str(jax.make_jaxpr(run)(past, pad([IDS[:3]] * count)))
+    shapes = [part.partition("]")[0].split(",") for part in program.split("f32[")[1:]]
+    of_prefix = [shape for shape in shapes if {str(slots), str(tiny.lm.spec.head_dim)} <= set(shape)]
+    assert of_prefix
+    assert not any(str(count) in shape for shape in of_prefix)
+
+
+def test_probed_attention_matches_transformers(tiny):
+    def probe(lm):
+        return lm(line(fixed(IDS[4:12])), {}, (open_history(lm, {}, fixed(IDS[:4]), 3),), probe=jnp.int32(6)).attention
+
+    expected = torch.stack(tiny.torch(torch.tensor([IDS[:12]]), output_attentions=True).attentions)
+    np.testing.assert_allclose(jax.jit(probe)(tiny.lm), expected[:, 0, :, 10, 4:].mean(1), atol=1e-5)
+
+
+def test_lora_matches_peft(tiny):
+    spec, rng = tiny.lm.spec, np.random.default_rng(0)
+    fresh = init_adapter(jax.random.key(0), spec, 3, 6.0)
+    adapter = {name: lora._replace(b=rng.normal(0, 0.1, lora.b.shape).astype("float32")) for name, lora in fresh.items()}
+    parts = {
+        "q_proj": ("qkv", np.s_[:, :, :-2]),
+        "k_proj": ("qkv", np.s_[:, :, -2]),
+        "v_proj": ("qkv", np.s_[:, :, -1]),
+        "o_proj": ("out", np.s_[:]),
+        "gate_proj": ("gate_up", np.s_[:, 0]),
+        "up_proj": ("gate_up", np.s_[:, 1]),
+        "down_proj": ("down", np.s_[:]),
+    }
+    model = peft.get_peft_model(copy.deepcopy(tiny.torch), peft.LoraConfig(r=3, lora_alpha=6, target_modules=list(parts)))
+    model.requires_grad_(False)
+    for path, module in model.named_modules():
+        if (part := parts.get(path.rpartition(".")[2])) is not None:
+            layer, lora = int(path.split(".")[-3]), adapter[part[0]]
+            module.lora_A.default.weight.copy_(torch.tensor(np.array(lora.a[layer]).T))
+            module.lora_B.default.weight.copy_(torch.tensor(lora.b[layer][part[1]].reshape(3, -1).T))
+
+    run = jax.jit(lambda adapter: tiny.lm.unembed(tiny.lm(line(fixed(IDS)), adapter).hidden))
+    np.testing.assert_allclose(run(adapter), model(torch.tensor([IDS])).logits[0], atol=1e-4)
+    np.testing.assert_allclose(run(fresh), tiny.torch(torch.tensor([IDS])).logits[0], atol=1e-4)
