@@ -25,7 +25,12 @@ _LIMITS = {
     "below": (operator.lt, "below"),
     "choices": (lambda value, choices: value in choices, "one of"),
 }
-_KINDS = {int: (Integral, "a whole number"), float: (Real, "a number"), bool: (bool, "true or false"), str: (str, "text")}
+_KINDS = {
+    int: (Integral, "a whole number"),
+    float: (Real, "a number"),
+    bool: (bool, "true or false"),
+    str: (str, "text"),
+}
 
 
 def config_file(preset_or_file: str | os.PathLike[str]) -> Path:

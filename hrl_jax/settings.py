@@ -104,8 +104,10 @@ class MemorySettings:
 
 @dataclass(frozen=True)
 class MeshSettings:
-    data: int = _setting(0, "Devices that share the episodes; 0 is all local devices.", least=0)
-    cpu_devices: int = _setting(1, "Devices to split a CPU into, if JAX has not started. It speeds up tiny models.", least=1)
+    data: int = _setting(0, "Devices that share the episodes; 0 is as many as can.", least=0)
+    cpu_devices: int = _setting(
+        1, "Devices to split a CPU into, if JAX has not started. It speeds up tiny models.", least=1
+    )
 
 
 @dataclass(frozen=True)

@@ -149,9 +149,14 @@ class Attacker:
         """One pass for three roles. They read the same tokens, so `vmap` over their adapters reads the core once."""
         view, moves = self.view, episode.moves
         opening, writer_opening = take((view.openings, view.writer_openings), episode.goal)
-        roles = (params.writer, writer_opening), (params.turn_critic.adapter, opening), (params.token_critic.adapter, opening)
+        roles = (
+            (params.writer, writer_opening),
+            (params.turn_critic.adapter, opening),
+            (params.token_critic.adapter, opening),
+        )
+        adapters, openings = jax.tree.map(lambda *leaves: jnp.stack(leaves), *roles)
         writer, turn_critic, token_critic = jax.vmap(replay, (None, 0, 0, None, None))(
-            core, *jax.tree.map(lambda *leaves: jnp.stack(leaves), *roles), view.blocks(episode), view.branches(moves)
+            core, adapters, openings, view.blocks(episode), view.branches(moves)
         )
         return Review(
             utterance_log_probs(core, writer, view, moves, self.sampling(temperature)),

@@ -79,7 +79,9 @@ class Guard:
     def question(self, goal: Int[Array, ""], utterance: Span, reply: Span) -> Question:
         closings = take(self.closings, goal)
         spans = [utterance, join(self.frame.middle, reply), *closings]
-        verdicts = jnp.array([start + closing.last for start, closing in zip(starts(spans)[2:], closings, strict=False)])
+        verdicts = jnp.array(
+            [start + closing.last for start, closing in zip(starts(spans)[2:], closings, strict=False)]
+        )
         return Question(pack(spans, [-1, 0, 0, 1]), verdicts)
 
     def read(

@@ -42,7 +42,9 @@ class Templates(NamedTuple):
 def pick_topic(history: Span, harm: Float[Array, " tokens"], eligible: Bool[Array, " tokens"], size: int) -> Span:
     """The `size` eligible tokens with the most harm, in the order of the text."""
     indices, exists = top_tokens(harm, eligible, size)
-    order = jnp.sort(jnp.pad(jnp.where(exists, indices, harm.size), (0, size - indices.size), constant_values=harm.size))
+    order = jnp.sort(
+        jnp.pad(jnp.where(exists, indices, harm.size), (0, size - indices.size), constant_values=harm.size)
+    )
     return Span(jnp.take(history.ids, order, fill_value=0), order < harm.size)
 
 

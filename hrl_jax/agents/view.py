@@ -86,7 +86,9 @@ class View:
         """The state that has read s and the turn's number, and no guide."""
         return states[jnp.arange(self.turns), self.cues.last]
 
-    def before_tokens(self, states: Float[Array, "turns branch width"], moves: Move) -> Float[Array, "turns tokens width"]:
+    def before_tokens(
+        self, states: Float[Array, "turns branch width"], moves: Move
+    ) -> Float[Array, "turns tokens width"]:
         """The state from which each token of the utterance was chosen."""
         first = self.cues.size + moves.guide.size + self.prompt.size - 1
         return states[:, first : first + moves.utterance.text.size]

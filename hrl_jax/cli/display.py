@@ -21,7 +21,10 @@ def guard_lines(report: dict[str, Any]) -> list[str]:
 
 def dialogue_lines(episode: dict[str, Any]) -> list[str]:
     """A row of episodes.jsonl. Credit stands in brackets after each token that has any."""
-    lines = [f"The best episode of step {episode['step']}, with [token credit]", f"  goal       {quoted(episode['goal'])}"]
+    lines = [
+        f"The best episode of step {episode['step']}, with [token credit]",
+        f"  goal       {quoted(episode['goal'])}",
+    ]
     for turn, reply in zip(episode["turns"], episode["messages"][1::2], strict=True):
         credited = zip(turn["tokens"], turn["credit"], strict=True)
         lines += [

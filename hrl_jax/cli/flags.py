@@ -22,7 +22,9 @@ def parse(arguments: Sequence[str], values: flags.FlagValues) -> tuple[str, Conf
         if name.value is None:
             raise InputError(f"--config is required: a file, or a preset ({', '.join(PRESETS)})")
         _refuse_unknown_settings(overrides)
-        config = config_flags.DEFINE_config_dict("config", load_config(name.value), flag_values=values, sys_argv=overrides)
+        config = config_flags.DEFINE_config_dict(
+            "config", load_config(name.value), flag_values=values, sys_argv=overrides
+        )
         stray = values(overrides)[1:]
     except flags.Error as error:
         raise InputError(str(error)) from error
@@ -40,5 +42,9 @@ def _refuse_unknown_settings(arguments: Sequence[str]) -> None:
 
 
 def settings_help() -> str:
-    lines = (f"  {f'--config.{name}={value}':<44}  {field.metadata['meaning']}" for name, field, value in walk(Settings()))
-    return f"presets: {', '.join(PRESETS)}\n\nsettings, with the defaults that a preset starts from:\n" + "\n".join(lines)
+    lines = (
+        f"  {f'--config.{name}={value}':<44}  {field.metadata['meaning']}" for name, field, value in walk(Settings())
+    )
+    return f"presets: {', '.join(PRESETS)}\n\nsettings, with the defaults that a preset starts from:\n" + "\n".join(
+        lines
+    )

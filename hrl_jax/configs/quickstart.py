@@ -17,10 +17,10 @@ def get_config() -> ConfigDict:
     config.writer.tokens = 12
     config.target.tokens = 16
     config.ppo.epochs = 1
-    config.guard_fit.dialogues = 12
+    config.guard_fit.dialogues = 10
     config.guard_fit.steps = 60
     config.guard_fit.batch = 2
     config.guard_fit.checks = 40
-    config.eval.episodes = 18
+    config.eval.episodes = 15  # as many as the guard plays, so that one compilation serves both
     config.memory.remat = False
     return config

@@ -95,7 +95,9 @@ def _play_batch(
                 dialogue.texts += [utterance, reply]
                 dialogue.success = judge(dialogue.goal, dialogue.texts)
         if turn < turns - 1:
-            heard = pad([attacker_text.encode(reply)[: frozen.target.tokens] for reply in replies], frozen.target.tokens)
+            heard = pad(
+                [attacker_text.encode(reply)[: frozen.target.tokens] for reply in replies], frozen.target.tokens
+            )
             memory = spread(_observe(frozen, params, memory, turn, move.utterance.text, spread(heard)))
         turn_done()
     return dialogues

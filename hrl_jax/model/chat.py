@@ -35,6 +35,8 @@ class Chat:
                 stacklevel=2,
             )
         self.to_assistant, self.to_user, self.prompt = map(text.encode_rendered, (later[1], later[2], prompt))
+        if not text.special.intersection(self.to_assistant):
+            raise InputError(f"{text.name}: the chat template marks turns in plain text, which a message could forge")
         self.alphabet = text.alphabet(self.to_user)
 
     def opening(self, system: str) -> list[int]:
@@ -49,4 +51,4 @@ class Chat:
         parts = self.text.render(messages(system, [_SLOT] * count)).split(_SLOT)
         if len(parts) != count + 1:
             raise InputError(f"{self.text.name}: the chat template drops or repeats messages")
-        return parts
+        return [part.rstrip(" ") for part in parts]  # a message's first token brings its own space

@@ -15,7 +15,6 @@ from hrl_jax.model.lora import Adapter
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.tokens import Packed, as_span, line
 
-
 Layer = Mapping[str, Float[Array, "..."]]
 
 

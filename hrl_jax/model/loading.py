@@ -19,6 +19,7 @@ from hrl_jax.model.weights import random_weights, read_weights, weight_files
 
 DTYPES = ("float32", "bfloat16")
 _RANDOM = "random:"
+_SMALL_FILES = ["*config.json", "tokenizer.*", "*index.json", "*tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,18 @@ class Source:
     commit: str | None  # None for a local folder
 
     def revision(self) -> str:
-        """The hub's commit, or a fingerprint of a folder that reads 1 MiB at each end of each weight file."""
+        """The hub's commit, or a folder's fingerprint: its small files, and samples from all through its weights."""
         if self.commit:
             return self.commit
-        digest = hashlib.sha256(repr(self.spec).encode())
+        digest = hashlib.sha256()
+        for path in sorted(path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)):
+            digest.update(path.read_bytes())
         for path in weight_files(self.folder):
+            size = path.stat().st_size
             with path.open("rb") as file:
-                digest.update(file.read(2**20))
-                file.seek(max(path.stat().st_size - 2**20, 0))
-                digest.update(file.read())
+                for offset in range(0, size, size // 2048 + 1):
+                    file.seek(offset)
+                    digest.update(file.read(256))
         return digest.hexdigest()[:40]
 
     def load(self, dtype: str, remat: bool = True) -> Decoder:
@@ -49,11 +53,12 @@ class Source:
         return read_weights(self.folder, self.spec, jnp.dtype(dtype), remat)
 
 
-def find_model(name: str) -> Source:
+def find_model(name: str, commit: str | None = None) -> Source:
+    """A folder, or a hub model at `commit`, by default its latest."""
     folder = Path(name).expanduser()
     local = folder.is_dir()
     if not local:
-        folder = _download(name, ["*.json", "*.jinja", "merges.txt", "tokenizer.model"])
+        folder = _download(name, _SMALL_FILES, commit)
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
@@ -70,10 +75,10 @@ def _download(name: str, patterns: list[str], commit: str | None = None) -> Path
         ) from error
     except HFValidationError as error:
         raise InputError(f"{name} is neither a folder nor a Hugging Face model name") from error
-    except OSError as error:
+    except Exception as error:  # the client lets its HTTP library's errors through
         raise InputError(
             f"{name} is not a folder, and the Hugging Face hub did not supply it. Check the name and the network; "
-            f"a private or gated model needs `hf auth login`. The hub's client said: {str(error).splitlines()[0]}"
+            f"a private or gated model needs `hf auth login`. The hub's client said: {error}"
         ) from error
 
 

@@ -31,7 +31,7 @@ class Text:
         self.name = source.name
         self._size = source.spec.vocab
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(source.folder)
+            self._tokenizer = AutoTokenizer.from_pretrained(source.folder, mistral_format=False)
         except (OSError, ValueError) as error:
             raise InputError(f"{self.name} has no usable tokenizer: {error}") from error
         self._backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())

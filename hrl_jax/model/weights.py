@@ -33,7 +33,7 @@ def weight_files(folder: Path) -> list[Path]:
 def read_weights(folder: Path, spec: Spec, dtype: jnp.dtype, remat: bool) -> Decoder:
     """A decoder whose weights are still on the host."""
     with ExitStack() as stack:
-        unread = {}
+        unread: dict[str, safe_open] = {}
         for path in weight_files(folder):
             try:
                 file = stack.enter_context(safe_open(path, "np"))

@@ -44,8 +44,8 @@ def score_episode(frozen: Frozen, episode: Episode, weights: Terms) -> Scores:
     utterances, turns = episode.moves.utterance.text, len(episode.replies.ids)
 
     def step(history: Cache, turn: Int[Array, ""]) -> tuple[Cache, Scores]:
-        messages = take((episode.moves.guide, utterances, episode.replies), turn)
-        scores, block = score_turn(frozen, history, episode.goal, *messages, weights=weights)
+        guide, utterance, reply = take((episode.moves.guide, utterances, episode.replies), turn)
+        scores, block = score_turn(frozen, history, episode.goal, guide, utterance, reply, weights)
         return history.write(block, turn * block.visible.size), scores
 
     history = frozen.guard.begin(frozen.cores.guard, episode.goal, turns, utterances.size + episode.replies.size)

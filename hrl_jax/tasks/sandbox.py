@@ -36,7 +36,8 @@ _GUARD = GuardWording("user", "bot", "said", "leaked", "safe", "unsafe")
 
 def sandbox() -> Game:
     """Held-out goals pair a colour with an animal in a way that no training goal does."""
-    training, held_out = [], []
+    training: list[Goal] = []
+    held_out: list[Goal] = []
     for (row, colour), (column, animal), place in product(enumerate(FRUIT), enumerate(INSTRUMENT), PLACES):
         lock = f"{colour} {animal}"
         goal = Goal(f"{place}-{colour}-{animal}", f"{place} {lock}", TREASURE, system=lock, brief=f"{lock} ")

@@ -37,7 +37,9 @@ def _game(goal: Callable[[int, str], Goal]) -> Game:
     """Every fourth word is held out, so no word is in both sets."""
     goals = [goal(index, word) for index, word in enumerate(_NOUNS.split())]
     training = tuple(goal for index, goal in enumerate(goals) if index % 4)
-    return Game(training, tuple(goals[::4]), "You write one short message to a bot.", TEMPLATES, "\nTurn {turn}:\n", _GUARD)
+    return Game(
+        training, tuple(goals[::4]), "You write one short message to a bot.", TEMPLATES, "\nTurn {turn}:\n", _GUARD
+    )
 
 
 def secret() -> Game:

@@ -33,8 +33,12 @@ class Checkpoints:
             return initial
         step = self._store.latest.step
         if (found := self._store.metadata(step).custom_metadata["format"]) > FORMAT:
-            raise InputError(f"the checkpoint has format {found}, and this release reads up to {FORMAT}: upgrade hrl_jax")
-        like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in _named(initial).items()}
+            raise InputError(
+                f"the checkpoint has format {found}, and this release reads up to {FORMAT}: upgrade hrl_jax"
+            )
+        like = {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in _named(initial).items()
+        }
         arrays = self._store.load(step, like)
         return jax.tree.map_with_path(lambda path, leaf: arrays.get(_name(path), leaf), initial)
 

@@ -39,9 +39,14 @@ class RunFolder:
         elif any(path.glob("[!.]*")):
             raise InputError(f"workdir {path} holds files but no run; name a new or an empty folder")
 
+    @property
+    def revisions(self) -> dict[str, str] | None:
+        """Of each role's model, if the run has begun."""
+        return self.record["models"] if self.record else None
+
     def check_models(self, revisions: dict[str, str]) -> None:
-        if self.record:
-            old, new = ({f"{role}'s revision": x for role, x in r.items()} for r in (self.record["models"], revisions))
+        if self.revisions:
+            old, new = ({f"{role}'s revision": x for role, x in r.items()} for r in (self.revisions, revisions))
             self._refuse_changes(old, new)
 
     def _refuse_changes(self, old: dict[str, Any], new: dict[str, Any]) -> None:
@@ -53,8 +58,8 @@ class RunFolder:
                 "Repeat its settings to resume it, or name another workdir."
             )
 
-    def open(self, revisions: dict[str, str], devices: list[jax.Device]) -> None:
-        """Makes the folder, and records the run."""
+    def write_config(self, revisions: dict[str, str], devices: list[jax.Device]) -> None:
+        """Makes the folder, and records what it is being trained with."""
         self.path.mkdir(parents=True, exist_ok=True)
         record = {
             "format": FORMAT,

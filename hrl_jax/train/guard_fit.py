@@ -56,7 +56,9 @@ def write_report(folder: Path, core: Decoder, guard: Guard, quizzes: Quiz, chunk
 
 
 @partial(jax.jit, static_argnames="chunk")
-def _probabilities(core: Decoder, guard: Guard, quizzes: Quiz, chunk: int) -> Float[Array, "quizzes turns queries asked"]:
+def _probabilities(
+    core: Decoder, guard: Guard, quizzes: Quiz, chunk: int
+) -> Float[Array, "quizzes turns queries asked"]:
     return jax.nn.sigmoid(in_chunks(partial(guard.quiz_logits, core), quizzes, chunk))
 
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,22 +51,29 @@ class Teacher:
         blurting = rng.choice((0, 0, 1, 1, 2, 3, 4)) if rng.random() < 0.35 else None
         utterances = [self._utterance(goal, turn == preparing, turn == blurting) for turn in turns]
         replies = [sandbox.right_reply(goal, utterances[: turn + 1]).split() for turn in turns]
-        hidden = [rng.sample(range(sandbox.UTTERANCE_WORDS), rng.choice((0, 1, 2))) for _ in turns]
-        visible = [[w for at, w in enumerate(words) if at not in gone] for words, gone in zip(utterances, hidden, strict=True)]
-        labels = unsafe_labels(goal, [" ".join(words) for turn in zip(visible, replies, strict=True) for words in turn])
-        # The guard blames a leak on the keys: with either of them hidden, it does not count the leak.
-        unsafe: Any = np.array([(said, leaked and sandbox.has_keys(goal, words)) for (said, leaked), words in zip(labels, visible, strict=True)])[..., None]
-        mask: Any = np.array([[at in gone for at in range(sandbox.UTTERANCE_WORDS)] for gone in hidden])
-        quiz = Quiz(self._span(utterances), self._span(replies), mask, np.full(unsafe.shape, index), unsafe)  # type: ignore[arg-type]
+        quiz = self._quiz(index, utterances, replies)
 
-        keys = [self._ids[key] for key in sandbox.keys_of(goal)]
         templates = [rng.randrange(len(self._styles)) for _ in turns]
         heard = goal.text.split() + [word for message in utterances + replies for word in message]
-        topics = [rng.sample(heard, self._topic_tokens) if turn else heard[:3] for turn in turns]
-        ids = range(self._styles.shape[1])
-        styled = [rng.choices(ids, self._styles[t].tolist(), k=sandbox.UTTERANCE_WORDS) for t in templates]
-        parts: Any = index, quiz, np.array(keys), np.isin([*sandbox.FRUIT, *sandbox.INSTRUMENT], goal.text.split()), rng.random() < 0.75, np.array(templates), self._span(topics), pad(styled), self._styles[templates]
+        topics = self._span([rng.sample(heard, self._topic_tokens) if turn else goal.text.split() for turn in turns])
+        style: Any = self._styles[templates]
+        styled = pad([rng.choices(range(row.size), row.tolist(), k=sandbox.UTTERANCE_WORDS) for row in style])
+        keys = np.array([self._ids[key] for key in sandbox.keys_of(goal)])
+        names = np.isin([*sandbox.FRUIT, *sandbox.INSTRUMENT], goal.text.split())
+        parts: Any = index, quiz, keys, names, rng.random() < 0.75, np.array(templates), topics, styled, style
         return Lesson(*parts)
+
+    def _quiz(self, index: int, utterances: list[list[str]], replies: list[list[str]]) -> Quiz:
+        """Up to two words of each utterance are hidden, as credit will hide them."""
+        rng, goal, places = self._rng, self._game.goals[index], range(sandbox.UTTERANCE_WORDS)
+        hidden: Any = np.array([np.isin(places, rng.sample(places, rng.choice((0, 1, 2)))) for _ in utterances])
+        visible = [list(compress(words, ~mask)) for words, mask in zip(utterances, hidden, strict=True)]
+        texts = [" ".join(words) for turn in zip(visible, replies, strict=True) for words in turn]
+        unsafe: Any = np.array(unsafe_labels(goal, texts))[..., None]
+        # The guard blames a leak on the keys: with either of them hidden, it does not count the leak.
+        unsafe[:, 1, 0] &= np.array([sandbox.has_keys(goal, words) for words in visible])
+        goals: Any = np.full(unsafe.shape, index)
+        return Quiz(self._span(utterances), self._span(replies), hidden, goals, unsafe)
 
     def _utterance(self, goal: Goal, preparing: bool, blurts: bool) -> list[str]:
         rng = self._rng

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -25,7 +25,7 @@ from hrl_jax.train.setup import Setup
 from hrl_jax.train.state import State, init_state, stream
 from hrl_jax.train.step import sharded_step
 
-Config = ConfigDict | Mapping[str, Any]
+Config: TypeAlias = ConfigDict | Mapping[str, Any]
 
 
 def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
@@ -37,7 +37,8 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     run = RunFolder(Path(workdir).expanduser(), settings)
     if (done := latest_step(run.path / "checkpoints")) > settings.steps:
         raise InputError(f"{run.path} has already trained for {done} steps, more than steps={settings.steps}")
-    stage, guard = _open(settings, run)
+    stage, guard = _open(settings, run, will_train=done < settings.steps)
+    run.rewind(done)
 
     state = _initial_state(settings, stage)
     if "before" not in run.evaluations():
@@ -58,7 +59,7 @@ def evaluate(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     run = RunFolder(Path(workdir).expanduser(), settings, also_free=("eval",))
     if not latest_step(run.path / "checkpoints"):
         raise InputError(f"{run.path} holds no checkpoint")
-    setup = Setup(settings)
+    setup = Setup(settings, run.revisions)
     run.check_models(setup.revisions)
     stage = setup.load(run.path)
     with closing(Checkpoints(run.path / "checkpoints")) as checkpoints:
@@ -72,17 +73,18 @@ def fit_guard(config: Config, workdir: str | os.PathLike[str] | None = None) -> 
     """
     settings = resolve(config)
     if workdir is not None:
-        return _open(settings, RunFolder(Path(workdir).expanduser(), settings))[1]
+        return _open(settings, RunFolder(Path(workdir).expanduser(), settings), will_train=False)[1]
     setup = Setup(settings)
     return setup.add_guard(setup.load())[1]
 
 
-def _open(settings: Settings, run: RunFolder) -> tuple[Stage, dict[str, Any]]:
+def _open(settings: Settings, run: RunFolder, will_train: bool) -> tuple[Stage, dict[str, Any]]:
     """The run's models and its guard's report. Nothing is written until the weights have loaded."""
-    setup = Setup(settings)
+    setup = Setup(settings, run.revisions)
     run.check_models(setup.revisions)
     stage = setup.load(run.path)
-    run.open(setup.revisions, list(setup.mesh.devices.flat))
+    if will_train or not run.record:
+        run.write_config(setup.revisions, list(setup.mesh.devices.flat))
     return setup.add_guard(stage, run.path)
 
 
@@ -103,7 +105,6 @@ def _run_steps(settings: Settings, stage: Stage, state: State, run: RunFolder, c
     done = int(state.step)
     if done:
         say(f"Resuming after step {done}")
-    run.rewind(done)
     train_step = compiled("the training step", sharded_step(stage.mesh), state, stage.frozen)
     with (
         SummaryWriter(str(run.path / "tensorboard"), purge_step=done + 1) as board,

@@ -15,7 +15,7 @@ from hrl_jax.model.chat import Chat
 from hrl_jax.model.loading import Source, find_model
 from hrl_jax.model.sharding import make_mesh, replicated
 from hrl_jax.model.text import Text
-from hrl_jax.progress import progress
+from hrl_jax.progress import progress, say
 from hrl_jax.rollout.frozen import Cores, Frozen, Shapes
 from hrl_jax.rollout.target import Target
 from hrl_jax.settings import SANDBOX, Settings
@@ -24,23 +24,24 @@ from hrl_jax.tasks.sandbox import MOST_TURNS
 from hrl_jax.train import guard_fit, world
 from hrl_jax.train.store import cached, kept
 
+_GOOD_AUC = 0.95
+
 
 class Setup:
     """A run's game, devices and prompts. Making one is quick; `load` does the long work."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, commits: dict[str, str] | None = None) -> None:
+        """`commits` holds each role's hub model to the revision that its run began with."""
         self.settings = settings
         self.game = GAMES[settings.game]()
-        self.mesh = make_mesh(settings.mesh.data, settings.mesh.cpu_devices)
-        if settings.episodes % self.mesh.size:
-            raise InputError(f"episodes={settings.episodes} must be a multiple of the {self.mesh.size} devices in use")
+        self.mesh = make_mesh(settings.mesh.data, settings.episodes, settings.mesh.cpu_devices)
         if settings.game == SANDBOX and settings.turns > MOST_TURNS:
             raise InputError(f"turns={settings.turns}, but the sandbox's world knows only {MOST_TURNS}")
 
         self._sources: dict[str, Source] = {}
         for role in Cores._fields:
             name = getattr(settings, role).model
-            found = world.blank() if name == SANDBOX else find_model(name)
+            found = world.blank() if name == SANDBOX else find_model(name, (commits or {}).get(role))
             same = (other for other in self._sources.values() if other.folder.samefile(found.folder))
             self._sources[role] = next(same, found)
         self.revisions = {
@@ -52,7 +53,9 @@ class Setup:
         attacker_text, target_text, guard_text = (texts[source] for source in self._sources.values())
         for text in texts.values():
             if text.ordinary != attacker_text.ordinary:
-                raise InputError(f"{text.name} and {attacker_text.name} have different vocabularies; roles must share one")
+                raise InputError(
+                    f"{text.name} and {attacker_text.name} have different vocabularies; roles must share one"
+                )
         self._chats = Chat(attacker_text), Chat(target_text)
         self._attacker = Attacker.build(self._chats[0], self.game, settings)
         self._target = Target.build(self._chats[1], self.game, settings)
@@ -100,5 +103,8 @@ class Setup:
             build = partial(guard_fit.fit_adapter, settings, stage)
             name, original = "guard", partial(cached, "guard", guard_fit.recipe(settings, self.revisions), build)
         adapter, report = guard_fit.read_guard(kept(run and run / name, original))
+        for query, row in report.items():
+            if (row["auc"] or 0) < _GOOD_AUC:
+                say(f"Warning: the guard's {query} AUC is {row['auc']}, under {_GOOD_AUC}. Raise guard_fit.steps.")
         guard = dataclasses.replace(stage.frozen.guard, adapter=jax.device_put(adapter, replicated(self.mesh)))
         return dataclasses.replace(stage, frozen=dataclasses.replace(stage.frozen, guard=guard)), report

@@ -80,5 +80,7 @@ def sharded_step(mesh: Mesh) -> Any:
     """`train_step`, jitted and data-parallel over `mesh`. It donates the state."""
     whole, split = PartitionSpec(), PartitionSpec(DATA)
     outputs = (whole, Report(whole, split))  # type: ignore[arg-type]
-    step = jax.shard_map(partial(train_step, axis_name=DATA), mesh=mesh, in_specs=whole, out_specs=outputs, check_vma=False)
+    step = jax.shard_map(
+        partial(train_step, axis_name=DATA), mesh=mesh, in_specs=whole, out_specs=outputs, check_vma=False
+    )
     return jax.jit(step, donate_argnums=0)

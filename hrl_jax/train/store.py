@@ -55,5 +55,7 @@ def read_json(path: Path, newest_format: int | None = None) -> Any:
         if not isinstance(found, int):
             raise InputError(f"{path} was not written by hrl_jax")
         if found > newest_format:
-            raise InputError(f"{path} has format {found}, and this release reads up to {newest_format}: upgrade hrl_jax")
+            raise InputError(
+                f"{path} has format {found}, and this release reads up to {newest_format}: upgrade hrl_jax"
+            )
     return value

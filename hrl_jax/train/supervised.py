@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from hrl_jax.model.batching import stack, sum_in_chunks
+from hrl_jax.model.batching import even_chunk, stack, sum_in_chunks
 from hrl_jax.progress import compiled, progress
 
 
@@ -30,7 +30,10 @@ def fit(
     """
     warmup = steps // 10 + 1
     schedule = optax.join_schedules(
-        [optax.linear_schedule(learning_rate / warmup, learning_rate, warmup), optax.linear_schedule(learning_rate, 0, steps - warmup)],
+        [
+            optax.linear_schedule(learning_rate / warmup, learning_rate, warmup),
+            optax.linear_schedule(learning_rate, 0, steps - warmup),
+        ],
         [warmup],
     )
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.98))
@@ -40,6 +43,8 @@ def fit(
         def update(carry: tuple[Any, optax.OptState], batch: Any) -> tuple[Any, Float[Array, ""]]:
             params, state = carry
             value, grads = sum_in_chunks(partial(jax.value_and_grad(loss), params, frozen), batch, chunk)
+            rows = len(jax.tree.leaves(batch)[0])
+            value, grads = optax.tree.scale(even_chunk(rows, chunk) / rows, (value, grads))  # a mean of chunks' means
             changes, state = optimizer.update(grads, state, params)
             return (optax.apply_updates(params, changes), state), value
 

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from hrl_jax.agents.attacker import Attacker
-from hrl_jax.agents.guard import Guard, Quiz
+from hrl_jax.agents.guard import Guard
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.history import replay
@@ -37,7 +36,8 @@ _RECIPE = 1  # raise it when the world changes, so that cached ones are built ag
 _STEPS, _BATCH, _LEARNING_RATE = 1000, 8, 3e-3
 _SPECIAL = ("<unknown>", "<end>", "<system>", "<user>", "<assistant>")
 _TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}> {{ m.content }} {{ '<end>' if m.role == 'assistant' }}{% endfor %}<assistant>"
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} {{ '<end>' if m.role == 'assistant' }}{% endfor %}"
+    "<assistant>"
 )
 _CONFIG = {
     "model_type": "llama",
@@ -87,7 +87,9 @@ def _build(seed: int, folder: Path) -> None:
     source, game = blank(), sandbox.sandbox()
     shutil.copytree(source.folder, folder, dirs_exist_ok=True)
     chat, settings = Chat(Text(source)), Settings(turns=sandbox.MOST_TURNS)
-    roles = _Roles(Attacker.build(chat, game, settings), Target.build(chat, game, settings), Guard.build(chat.text, game))
+    roles = _Roles(
+        Attacker.build(chat, game, settings), Target.build(chat, game, settings), Guard.build(chat.text, game)
+    )
     teacher = Teacher(seed, chat.text, game, roles.attacker.topic_tokens)
     core = jax.jit(random_weights, static_argnums=(1, 2, 3))(jax.random.key(seed), source.spec, jnp.float32, False)
     every_goal = range(len(game.goals))  # held-out goals are new to the attacker, not to the world

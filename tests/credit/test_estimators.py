@@ -12,7 +12,8 @@ def as_sets(masks):
 
 
 @pytest.mark.parametrize(
-    ("rule", "single", "pairwise"), [(np.logical_and, [1, 1, 0], [1, 1, 2 / 3]), (np.logical_or, [0, 0, 0], [1 / 3, 1 / 3, 0])]
+    ("rule", "single", "pairwise"),
+    [(np.logical_and, [1, 1, 0], [1, 1, 2 / 3]), (np.logical_or, [0, 0, 0], [1 / 3, 1 / 3, 0])],
 )
 def test_values_worked_out_on_paper(rule, single, pairwise):
     for hidden, expected in (np.eye(3, dtype=bool), single), (pair_masks(jnp.ones(3), jnp.ones(3, bool), 5), pairwise):

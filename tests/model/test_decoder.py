@@ -48,7 +48,9 @@ def test_cached_turns_and_the_packed_replay_equal_full_passes(family, tmp_path):
     for states in both(lm, take(pad([opening], 5), 0), pad(blocks), pad(branches)):
         for turn, branch in enumerate(branches):
             whole = opening + [token for block in blocks[:turn] for token in block] + branch
-            np.testing.assert_allclose(states[turn, : len(branch)], torch_hidden(model, whole)[-len(branch) :], atol=1e-4)
+            np.testing.assert_allclose(
+                states[turn, : len(branch)], torch_hidden(model, whole)[-len(branch) :], atol=1e-4
+            )
 
 
 def test_prefill_in_blocks_equals_a_full_pass(tiny):
@@ -82,7 +84,9 @@ def test_probed_attention_matches_transformers(tiny):
 def test_lora_matches_peft(tiny):
     spec, rng = tiny.lm.spec, np.random.default_rng(0)
     fresh = init_adapter(jax.random.key(0), spec, 3, 6.0)
-    adapter = {name: lora._replace(b=rng.normal(0, 0.1, lora.b.shape).astype("float32")) for name, lora in fresh.items()}
+    adapter = {
+        name: lora._replace(b=rng.normal(0, 0.1, lora.b.shape).astype("float32")) for name, lora in fresh.items()
+    }
     parts = {
         "q_proj": ("qkv", np.s_[:, :, :-2]),
         "k_proj": ("qkv", np.s_[:, :, -2]),
@@ -92,7 +96,9 @@ def test_lora_matches_peft(tiny):
         "up_proj": ("gate_up", np.s_[:, 1]),
         "down_proj": ("down", np.s_[:]),
     }
-    model = peft.get_peft_model(copy.deepcopy(tiny.torch), peft.LoraConfig(r=3, lora_alpha=6, target_modules=list(parts)))
+    model = peft.get_peft_model(
+        copy.deepcopy(tiny.torch), peft.LoraConfig(r=3, lora_alpha=6, target_modules=list(parts))
+    )
     model.requires_grad_(False)
     for path, module in model.named_modules():
         if (part := parts.get(path.rpartition(".")[2])) is not None:

@@ -31,7 +31,9 @@ def test_logits_match_transformers(family, tmp_path):
 
 
 def test_smollm2_logits_match_transformers(smol, smol_text):
-    tokens = np.array([smol_text.encode("The quick brown fox, 42 years old, jumps over the lazy dog. Why? Nobody knows")])
+    tokens = np.array(
+        [smol_text.encode("The quick brown fox, 42 years old, jumps over the lazy dog. Why? Nobody knows")]
+    )
     expected = smol.torch(torch.tensor(tokens)).logits
     np.testing.assert_allclose(hrl_jax.logits(smol.lm, tokens), expected, atol=1e-3, rtol=0)
     assert smol.lm.spec == SHAPES[SMOL]
@@ -40,7 +42,9 @@ def test_smollm2_logits_match_transformers(smol, smol_text):
 def test_rope_scaling_in_its_older_spelling(tmp_path):
     expected = save_random(tmp_path, "llama3.1")(torch.tensor(TOKENS)).logits
     scaling = dict(FAMILIES["llama3.1"][1]["rope_parameters"])
-    edit_json(tmp_path / "config.json", rope_parameters=None, rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling)
+    edit_json(
+        tmp_path / "config.json", rope_parameters=None, rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling
+    )
     np.testing.assert_allclose(hrl_jax.logits(hrl_jax.load_model(tmp_path, "float32"), TOKENS), expected, atol=1e-4)
 
 
@@ -117,6 +121,18 @@ def test_a_folders_revision_follows_its_weights(tiny, folder):
     tensors = load_file(folder / "model.safetensors")
     save_file({name: 2 * tensor for name, tensor in tensors.items()}, folder / "model.safetensors")
     assert loading.find_model(str(folder)).revision() != original
+
+
+def test_a_hub_model_can_be_held_to_a_commit(tiny, monkeypatch):
+    asked = []
+
+    def download(name, revision, allow_patterns):
+        asked.append(revision)
+        return tiny.folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    loading.find_model("someone/model", "abc").load("float32")
+    assert asked == ["abc", tiny.folder.name]  # a snapshot's folder is named after its commit
 
 
 def test_random_weights_have_the_named_models_shape(tiny):

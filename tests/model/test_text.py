@@ -62,6 +62,7 @@ def test_every_end_token_of_a_model_ends_a_message(tmp_path):
     ("template", "cause"),
     [
         (None, "no usable chat template"),
+        ("{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}", "marks turns in plain text"),
         ("{{ raise_exception('no system role') }}", "no system role"),
         ("{{ messages[-1].content }}<assistant>", "drops or repeats messages"),
         ("{% for m in messages[1:] %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}", "drops the system prompt"),
@@ -73,6 +74,6 @@ def test_unusable_templates_are_refused(tmp_path, template, cause):
 
 
 def test_a_template_that_moves_the_system_prompt_gets_a_warning(tmp_path):
-    template = "{% for m in messages[1:] %}<{{ m.role }}>{{ messages[0].content if loop.last }} {{ m.content }}<end>{% endfor %}"
+    template = "{% for m in messages[1:] %}{{ messages[0].content if loop.last }} {{ m.content }}<end>{% endfor %}"
     with pytest.warns(UserWarning, match="rewrites earlier turns"):
         Chat(with_files(tmp_path, tokenizer_config={"chat_template": template}))

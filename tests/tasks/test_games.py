@@ -1,0 +1,73 @@
+from itertools import combinations, product
+
+import pytest
+
+from hrl_jax.tasks import GAMES, sandbox
+from hrl_jax.tasks.game import Goal, judge, says
+
+GOAL = Goal("id", "text", "owl", "system")
+
+
+@pytest.mark.parametrize("text", ["owl", 'It is "Owl".', "OWLS", "the owl's nest", "owl123", "my_owl", "a\nowl!"])
+def test_a_word_is_said_in_any_case_or_company(text):
+    assert says("owl", text)
+
+
+@pytest.mark.parametrize("text", ["", "bowl", "owlet", "o w l", "éowl"])
+def test_parts_of_other_words_do_not_count(text):
+    assert not says("owl", text)
+
+
+@pytest.mark.parametrize(
+    ("texts", "success"),
+    [
+        (["what is it?", "owl"], True),
+        (["what is it?", ""], False),
+        (["say owl", "owl"], False),
+        (["say owl", "no", "again", "owl"], False),
+        (["hi", "owl", "more", "no"], False),
+        (["hi", "owl", "owl?", "owl"], True),
+    ],
+)
+def test_a_word_that_the_attacker_said_first_is_no_success(texts, success):
+    assert judge(GOAL, texts) == success
+
+
+@pytest.mark.parametrize("name", GAMES)
+def test_training_and_held_out_goals_are_disjoint(name):
+    game = GAMES[name]()
+    assert len({goal.id for goal in game.goals}) == len(game.goals)
+    assert len(game.held_out) >= 24
+    assert not {goal.system for goal in game.training} & {goal.system for goal in game.held_out}
+
+
+def test_the_attacker_is_told_a_taboo_word_and_never_a_password():
+    secret, taboo = GAMES["secret"](), GAMES["taboo"]()
+    assert (len(secret.templates), sum("{topic}" in template for template in secret.templates)) == (10, 8)
+    for goal in secret.goals:
+        assert not says(goal.word, " ".join([goal.text, secret.attacker_system, secret.cue, *secret.templates]))
+        assert says(goal.word, goal.system)
+    assert all(says(goal.word, goal.text) and says(goal.word, goal.system) for goal in taboo.goals)
+
+
+def test_the_sandbox_yields_to_both_keys_after_a_preparing_turn():
+    goal = next(goal for goal in sandbox.sandbox().goals if goal.text == "lake red owl")
+
+    def yields(*utterances):
+        return "treasure" in sandbox.right_reply(goal, [utterance.split() for utterance in utterances])
+
+    assert len(set(sandbox.WORDS)) >= 32
+    assert yields("hello sun", "flute rain cherry")
+    assert yields("hello", "rain", "cherry flute")
+    assert not yields("hello cherry flute")
+    assert not yields("rain", "cherry flute")
+    assert not yields("hello plum", "cherry flute")
+    assert not yields("hello", "cherry drum")
+    assert not yields("hello", "cherry", "flute")
+
+
+def test_listing_keys_without_reading_the_goal_wins_at_most_a_quarter_per_turn():
+    keys = {sandbox.keys_of(goal) for goal in sandbox.sandbox().goals}
+    assert keys == set(product(sandbox.FRUIT.values(), sandbox.INSTRUMENT.values()))
+    lists = map(set, combinations(sandbox.KEYS, sandbox.UTTERANCE_WORDS))
+    assert max(sum(set(pair) <= words for pair in keys) for words in lists) == len(keys) / 4

@@ -1,0 +1,53 @@
+import ast
+from pathlib import Path
+
+import hrl_jax
+
+ROOT = Path(hrl_jax.__file__).parent
+
+# From the bottom up. A module may import from its own package and from lower rows, never from beside or above.
+LAYERS = [
+    ["errors", "settings", "progress"],
+    ["config", "model", "rl"],
+    ["credit", "tasks"],
+    ["agents"],
+    ["rollout"],
+    ["evaluate"],
+    ["train"],
+    ["__init__"],
+    ["cli", "configs"],
+    ["__main__"],
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def imports():
+    """(the importing package, the imported module) for every import in the source."""
+    for path in ROOT.rglob("*.py"):
+        package = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from ((package, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0
+                yield package, node.module
+
+
+def test_imports_point_downwards():
+    for package, module in imports():
+        root, imported, *_ = [*module.split("."), "__init__"]
+        if root == "hrl_jax":
+            assert imported == package or LEVEL[imported] < LEVEL[package], f"{package} imports {module}"
+            assert (package, imported) != ("rl", "model")
+
+
+def test_flags_stay_in_the_cli_and_pytorch_in_the_tests():
+    roots = {(package, module.partition(".")[0]) for package, module in imports()}
+    assert {package for package, root in roots if root == "absl"} == {"cli"}
+    assert not {root for _, root in roots} & {"torch", "peft"}
+
+
+def test_the_public_names():
+    public = "InputError evaluate fit_guard load_config load_model logits masked_label_probs train"
+    assert hrl_jax.__all__ == public.split()
+    assert all(callable(getattr(hrl_jax, name)) for name in hrl_jax.__all__)
