@@ -3,10 +3,13 @@
 import sys
 from collections.abc import Sequence
 
+import jax
+
 from hrl_jax.cli import fit_guard, train
 from hrl_jax.cli.flags import settings_help
 from hrl_jax.config import PRESETS
 from hrl_jax.errors import InputError
+from hrl_jax.train.store import cache_root
 
 _COMMANDS = {"train": train, "fit-guard": fit_guard}
 _HELP = {"-h", "--help"}
@@ -30,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = _COMMANDS[name]
         print(f"usage: hrl-jax {name} {command.USAGE}\n\n{command.SUMMARY}\n\n{settings_help()}")
     else:
+        if not jax.config.values["jax_compilation_cache_dir"]:
+            # Seeds and rates are arrays, so a resumed run and most of a sweep are programs already compiled.
+            jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
         try:
             _COMMANDS[name].run(arguments)
         except (InputError, OSError) as error:

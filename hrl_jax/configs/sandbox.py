@@ -9,18 +9,20 @@ def get_config() -> ConfigDict:
     config = hrl_jax.load_config()
     config.game = config.attacker.model = config.target.model = config.guard.model = "sandbox"
     config.dtype = "float32"
-    config.steps = 150
-    config.checkpoint_every = 75
-    config.episodes = 32
+    config.steps = 130
+    config.checkpoint_every = 65
+    config.episodes = 64
     config.turns = 3
     config.writer.tokens = config.writer.min_tokens = 6
     config.target.tokens = 2
     config.planner.learning_rate = 1.5e-2
-    config.writer.learning_rate = config.critic.learning_rate = 5e-3
+    config.writer.learning_rate = 5e-3
+    config.critic.learning_rate = 3e-3
     config.writer.kl_weight = 0.01
-    config.credit.guide_weight = 0.0  # in so small a world J outweighs the first, rare successes
+    config.credit.guide_weight = 0.1  # in so small a world, J would outweigh the first rare successes
     config.ppo.epochs = 1
-    config.memory.episodes = 16
+    config.ppo.gae_lambda = 0.5
+    config.memory.episodes = 8
     config.memory.eval_episodes = 0
     config.memory.remat = False
     config.mesh.cpu_devices = 2

@@ -12,11 +12,14 @@ from typing import Any
 from hrl_jax.errors import InputError
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("HRL_JAX_CACHE") or "~/.cache/hrl_jax").expanduser()
+
+
 def cached(kind: str, recipe: Any, build: Callable[[Path], None]) -> Path:
     """The cache's folder for `recipe`, a JSON value of all that its contents depend on. `build` fills it once."""
     digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
-    root = Path(os.environ.get("HRL_JAX_CACHE") or "~/.cache/hrl_jax").expanduser()
-    return built_once(root / f"{kind}-{digest}", build)
+    return built_once(cache_root() / f"{kind}-{digest}", build)
 
 
 def kept(folder: Path | None, original: Callable[[], Path]) -> Path:

@@ -75,9 +75,9 @@ def test_the_trainers_log_probs_equal_the_samplers(sandbox, start, step):
     np.testing.assert_allclose(written, episodes.moves.utterance.log_probs, atol=1e-4)
 
 
-def test_pmap_on_one_device_in_chunks_gives_the_numbers_of_the_sharded_step_on_two(sandbox, start, step):
+def test_pmap_on_one_device_gives_the_numbers_of_the_sharded_step_on_two(sandbox, start, step):
     state, report = jax.device_get(step(start))
-    assert (sandbox.stage.mesh.size, sandbox.settings.episodes) == (2, 2 * sandbox.settings.memory.episodes)
+    assert sandbox.stage.mesh.size == 2
     mapped = jax.pmap(partial(train_step, axis_name="i"), "i", in_axes=(0, None))
     outputs = mapped(jax.tree.map(lambda x: x[None], start), jax.device_get(sandbox.frozen))
     mapped_state, mapped_report = jax.tree.map(lambda x: x[0], jax.device_get(outputs))
