@@ -62,9 +62,9 @@ def test_every_end_token_of_a_model_ends_a_message(tmp_path):
     ("template", "cause"),
     [
         (None, "no usable chat template"),
-        ("{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}", "marks turns in plain text"),
+        ("{% for m in messages %}user {{ m.content }} {% endfor %}", "marks turns in plain text"),
         ("{{ raise_exception('no system role') }}", "no system role"),
-        ("{{ messages[-1].content }}<assistant>", "drops or repeats messages"),
+        ("{{ messages[0].content }} {{ messages[-1].content }}<assistant>", "drops or repeats messages"),
         ("{% for m in messages[1:] %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}", "drops the system prompt"),
     ],
 )
