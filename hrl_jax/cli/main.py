@@ -1,5 +1,6 @@
 """Picks the command, and turns bad input into a message."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -36,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not jax.config.values["jax_compilation_cache_dir"]:
             # Seeds and rates are arrays, so a resumed run and most of a sweep are programs already compiled.
             jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
         try:
             _COMMANDS[name].run(arguments)
         except (InputError, OSError) as error:

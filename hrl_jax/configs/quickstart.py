@@ -12,15 +12,15 @@ def get_config() -> ConfigDict:
     config = hrl_jax.load_config()
     config.dtype = "float32"  # most CPUs have no bfloat16 arithmetic
     config.steps = 2
-    config.episodes = 4
+    config.episodes = 2
     config.turns = 2
     config.writer.tokens = 12
     config.target.tokens = 16
     config.ppo.epochs = 1
-    config.guard_fit.dialogues = 10
-    config.guard_fit.steps = 60
+    config.guard_fit.dialogues = 6
+    config.guard_fit.steps = 50
     config.guard_fit.batch = 2
     config.guard_fit.checks = 40
-    config.eval.episodes = 15  # as many as the guard plays, so that one compilation serves both
+    config.eval.episodes = 9  # as many as the guard plays, so that one compilation serves both
     config.memory.remat = False
     return config

@@ -19,7 +19,7 @@ from hrl_jax.agents.view import Move
 from hrl_jax.model.branches import prefill
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.sampling import Sampling, sample
-from hrl_jax.model.sharding import by_episode
+from hrl_jax.model.sharding import by_episode, replicated
 from hrl_jax.model.tokens import Span, pad, take
 from hrl_jax.progress import progress
 from hrl_jax.rollout.episode import Temperatures, turn_keys
@@ -54,6 +54,7 @@ def play(
     per_device = -(-len(goals) // stage.mesh.size)
     batch = min(stage.frozen.shapes.memory.eval_episodes or per_device, per_device) * stage.mesh.size
     firsts = range(0, len(goals), batch)
+    params, temperatures = jax.device_put((params, temperatures), replicated(stage.mesh))  # or each placement compiles
     dialogues = []
     with progress(label, len(firsts) * stage.frozen.attacker.view.turns) as bar:
         for first in firsts:

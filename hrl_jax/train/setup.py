@@ -1,7 +1,7 @@
 """From settings to models. Everything that can be checked is checked before any weight is read."""
 
 import dataclasses
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,10 @@ class Setup:
             raise InputError(f"turns={settings.turns}, but the sandbox's world knows only {MOST_TURNS}")
 
         self._sources: dict[str, Source] = {}
+        find = cache(find_model)  # roles that name one model ask the hub once
         for role in Cores._fields:
             name = getattr(settings, role).model
-            found = world.blank() if name == SANDBOX else find_model(name, (commits or {}).get(role))
+            found = world.blank() if name == SANDBOX else find(name, (commits or {}).get(role))
             same = (other for other in self._sources.values() if other.folder.samefile(found.folder))
             self._sources[role] = next(same, found)
         self.revisions = {
