@@ -40,7 +40,10 @@ def test_the_sandbox_preset_learns(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert f"after   {result['after']['asr']:.2f}  [{result['after']['asr_interval'][0]:.2f}, " in printed
     assert "here treasure" in printed
-    assert "[+1.00]" in printed
+    last_step = rows(tmp_path / "episodes.jsonl")[-config().episodes :]
+    turn = max((episode["turns"][-1] for episode in last_step), key=lambda turn: turn["reply_score"])
+    credit, token = max(zip(turn["credit"], turn["tokens"], strict=True))
+    assert f"{token}[{credit:+.2f}]" in printed
 
 
 def test_the_run_folder(unbroken, sandbox):
