@@ -3,7 +3,7 @@
 import os
 from types import SimpleNamespace
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # set it to test an accelerator's kernels
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 import jax

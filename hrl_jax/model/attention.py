@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from hrl_jax.model.products import contract
 from hrl_jax.model.spec import Spec
 
 
@@ -18,13 +19,15 @@ class Piece(NamedTuple):
     keys: Float[Array, "kv_heads slots head_dim"]
     values: Float[Array, "kv_heads slots head_dim"]
     allowed: Bool[Array, "#tokens slots"]
+    emphasis: Float[Array, "tokens slots"] | None = None  # added to the scores
 
+    def rows(self, tokens: Int[Array, " rows"] | slice) -> "Piece":
+        """What some of the tokens see."""
+        return self if len(self.allowed) == 1 else self._replace(allowed=self.allowed[tokens])
 
-def contract(pattern: str, x: Float[Array, "..."], weight: Float[Array, "..."]) -> Float[Array, "..."]:
-    """An einsum with inputs in the weight's precision and a float32 result."""
-    # Accelerators would otherwise round float32 inputs to fewer bits.
-    precision = "highest" if weight.dtype == jnp.float32 else None
-    return jnp.einsum(pattern, x.astype(weight.dtype), weight, precision=precision, preferred_element_type=jnp.float32)
+    @property
+    def bias(self) -> Float[Array, "#tokens slots"]:
+        return jnp.where(self.allowed, 0 if self.emphasis is None else self.emphasis, -jnp.inf)
 
 
 def rotary_angles(spec: Spec, positions: Int[Array, " tokens"]) -> Float[Array, "tokens half"]:
@@ -49,7 +52,7 @@ def _exp_scores(
     """The numerators and the denominator of one softmax across all the pieces."""
     queries = queries * queries.shape[-1] ** -0.5
     # Added and not selected: a backward pass would keep the selection's mask for every head and layer.
-    scores = [contract("kgtd,ksd->kgts", queries, p.keys) + jnp.where(p.allowed, 0, -jnp.inf) for p in pieces]
+    scores = [contract("kgtd,ksd->kgts", queries, p.keys) + p.bias for p in pieces]
     peak = jax.lax.stop_gradient(reduce(jnp.maximum, [s.max(axis=-1, keepdims=True) for s in scores]))
     weights = [jnp.exp(s - peak) for s in scores]
     return weights, reduce(jnp.add, [w.sum(axis=-1, keepdims=True) for w in weights])
@@ -67,6 +70,5 @@ def attention_from(
     token: Int[Array, ""], queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]
 ) -> Float[Array, " slots"]:
     """One token's attention to the slots of the last piece, averaged over heads."""
-    rows = [p._replace(allowed=jnp.take(p.allowed, token, axis=0, mode="clip")) for p in pieces]
-    weights, total = _exp_scores(queries[:, :, token, None], rows)
+    weights, total = _exp_scores(queries[:, :, token, None], [piece.rows(token[None]) for piece in pieces])
     return jnp.mean(weights[-1] / total, axis=(0, 1, 2))

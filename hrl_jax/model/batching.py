@@ -19,7 +19,11 @@ def in_chunks(function: Callable[[Any], Any], inputs: Any, chunk: int) -> Any:
     rows = len(jax.tree.leaves(inputs)[0])
     if not 0 < chunk < rows:
         return jax.vmap(function)(inputs)
-    return jax.lax.map(function, inputs, batch_size=even_chunk(rows, chunk))
+    # Chunks are equal, since a remainder would compile the function twice. The last row fills them up.
+    count = -(-rows // chunk)
+    size = -(-rows // count)
+    filled = jax.tree.map(lambda x: jnp.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1), "edge"), inputs)
+    return jax.tree.map(lambda x: x[:rows], jax.lax.map(function, filled, batch_size=size))
 
 
 def sum_in_chunks(function: Callable[[Any], Any], inputs: Any, chunk: int) -> Any:

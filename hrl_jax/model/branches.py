@@ -5,13 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from hrl_jax.model.batching import in_any_row, in_chunks
 from hrl_jax.model.cache import Cache, Past
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.tokens import Packed, Span, line
+from hrl_jax.model.tokens import Packed, Span, line, take
+
+_WORKING_BYTES = {"cpu": 2**26, "accelerator": 2**29}
 
 
 def run_branches(
@@ -19,16 +21,35 @@ def run_branches(
     adapter: Adapter,
     past: Past,
     branch: Callable[[Any], Packed],
-    read: Callable[[Float[Array, "tokens width"], Any], Any],
     variants: Any,
-    chunk: int = 0,
+    read: Int[Array, " reads"],
+    chunk: int,
+    reduce: Callable[[Float[Array, "reads width"], Any], Any] = lambda states, _: states,
 ) -> Any:
-    """Runs `branch(variant)` after `past` for each row of `variants`, and returns `read(hidden states, variant)`.
+    """Runs `branch(variant)` after `past` for each row of `variants`, and returns `reduce(states at read, variant)`.
 
     `past` is closed over, so `vmap` gives it no branch axis: all branches multiply against the one copy.
-    Their own keys and values are dropped.
+    Their own keys and values are dropped. `chunk` of them run at once; 0 is as many as `fitting_chunk` allows.
     """
-    return in_chunks(lambda variant: read(core(branch(variant), adapter, past).hidden, variant), variants, chunk)
+
+    def run(variant: Any) -> Any:
+        return reduce(core(branch(variant), adapter, past, read=read).hidden, variant)
+
+    tokens = jax.eval_shape(lambda: branch(take(variants, 0))).ids.size
+    return in_chunks(run, variants, chunk or fitting_chunk(core, past, tokens))
+
+
+def fitting_chunk(core: Decoder, past: Past, tokens: int, per_token: int = 0) -> int:
+    """How many branches keep a layer's widest arrays, and `per_token` more numbers, within a fixed budget."""
+    spec, on_cpu = core.spec, jax.default_backend() == "cpu"
+    scores = 0 if on_cpu else spec.heads * (tokens + sum(cache.visible.size for cache in past))  # a CPU's take turns
+    each = 4 * tokens * (max(3 * spec.mlp + 2 * spec.width, 2 * scores) + per_token)
+    return max(_WORKING_BYTES["cpu" if on_cpu else "accelerator"] // each, 1)
+
+
+def read_prefix(core: Decoder, adapter: Adapter, prefix: Span) -> Cache:
+    """The cache of `prefix` by the fastest path. Of the last layer, only keys and values are computed."""
+    return core(line(prefix), adapter, read=prefix.last[None]).cache
 
 
 def prefill(core: Decoder, adapter: Adapter, prefix: Span, block: int) -> tuple[Cache, Float[Array, " width"]]:

@@ -1,6 +1,5 @@
 """The decoder, written for one sequence. Batches, masks and candidates are all `vmap`."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +8,14 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.errors import InputError
-from hrl_jax.model.attention import Piece, attend, attention_from, contract, rotary_angles, rotate
+from hrl_jax.model.attention import Piece, attend, attention_from, rotary_angles, rotate
 from hrl_jax.model.cache import Cache, Past
+from hrl_jax.model.kernels import attend_fast
+from hrl_jax.model.layer import Layer, after_attention, before_attention, norm, one_layer
 from hrl_jax.model.lora import Adapter
+from hrl_jax.model.products import contract
 from hrl_jax.model.spec import Spec
-from hrl_jax.model.tokens import Packed, as_span, line
-
-Layer = Mapping[str, Float[Array, "..."]]
+from hrl_jax.model.tokens import Packed, as_span, line, take
 
 
 class Pass(NamedTuple):
@@ -27,7 +27,7 @@ class Pass(NamedTuple):
 
 
 class Decoder(nnx.Module):
-    """A frozen core, and a pytree. Matrices have its dtype; the residual stream, norms and softmax are float32.
+    """A frozen core, and a pytree. Matrices multiply in `dtype`; the residual stream, norms and softmax are float32.
 
     Weights are stacked over layers and run under `scan`, so compile time does not grow with depth.
     With `remat`, a backward pass recomputes each layer instead of keeping its activations.
@@ -44,14 +44,18 @@ class Decoder(nnx.Module):
     ) -> None:
         self.spec = spec
         self.remat = remat
+        self.dtype = jnp.dtype(embedding.dtype)
+        self.fused = True
         self.embedding = nnx.Param(embedding)
         self.layers = nnx.data({name: nnx.Param(weight) for name, weight in layers.items()})
         self.final_norm = nnx.Param(final_norm)
         self.lm_head = nnx.data(None if lm_head is None else nnx.Param(lm_head))
 
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.embedding[...].dtype
+    def computing(self, dtype: str | jnp.dtype, fused: bool = True) -> "Decoder":
+        """The same weights, cast to `dtype` a layer at a time. `fused` allows an accelerator's attention kernel."""
+        other = jax.tree.map(lambda weight: weight, self)
+        other.dtype, other.fused = jnp.dtype(dtype), fused
+        return other
 
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         return self.embedding[...][ids].astype(jnp.float32)
@@ -61,7 +65,8 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "*batch vocab"]:
         """Logits, of the whole vocabulary or, in full float32, of a few labels."""
         table = (self.embedding if self.lm_head is None else self.lm_head)[...]
-        return contract("...d,vd->...v", hidden, table if only is None else table[only].astype(jnp.float32))
+        rows = table.astype(self.dtype) if only is None else table[only].astype(jnp.float32)
+        return contract("...d,vd->...v", hidden, rows)
 
     def __call__(
         self,
@@ -71,9 +76,13 @@ class Decoder(nnx.Module):
         *,
         embeddings: Float[Array, "tokens width"] | None = None,
         probe: Int[Array, ""] | None = None,
+        read: Int[Array, " reads"] | None = None,
     ) -> Pass:
-        """Reads `tokens` after `past`. `embeddings` stands in for their ids, for gradients by token."""
-        spec = self.spec
+        """Reads `tokens` after `past`. `embeddings` stands in for their ids, for gradients by token.
+
+        `read` asks for the hidden states of those tokens alone, by the fastest path, which has no backward pass.
+        """
+        spec, adapter = self.spec, adapter or {}
         past = tuple(cache for cache in past if cache.visible.size)
         positions = tokens.positions + (jnp.max(jnp.stack([cache.end for cache in past])) if past else 0)
         angles = rotary_angles(spec, positions)
@@ -84,54 +93,45 @@ class Decoder(nnx.Module):
 
         sees_past = [in_window(cache.visible[None], cache.positions) for cache in past]
         # Every token sees itself, so that padding has a softmax too.
-        sees_own = in_window(tokens.follows & tokens.visible, positions) | jnp.eye(positions.size, dtype=bool)
+        itself = jnp.eye(positions.size, dtype=bool)
+        sees_own = in_window(tokens.follows & tokens.visible, positions) | itself
+        emphasis = None if tokens.emphasis is None else jnp.where(itself, 0, tokens.emphasis)
+        stacked = {name: weight[...] for name, weight in self.layers.items()}
 
-        def block(x: Float[Array, "tokens width"], scanned: tuple[Array, Layer, Adapter]) -> tuple[Array, Any]:
+        def block(x: Float[Array, "tokens width"], scanned: Any, only: Array | None = None) -> tuple[Array, Any]:
             index, layer, lora = scanned
-            queries, keys, values = _qkv(spec, layer, lora, x)
+            layer = layer or {name: one_layer(weight, index) for name, weight in stacked.items()}
+            layer |= {name: layer[name].astype(self.dtype) for name in spec.projections}
+            queries, keys, values = before_attention(spec, layer, lora, x)
             queries, keys = rotate(queries, cos, sin), rotate(keys, cos, sin)
-            own = Piece(keys.astype(self.dtype), values.astype(self.dtype), sees_own)
+            own = Piece(keys.astype(self.dtype), values.astype(self.dtype), sees_own, emphasis)
             # Indexed here and not scanned over: under vmap, scan would transpose the whole cache on every call.
-            pieces = [Piece(c.keys[index], c.values[index], sees) for c, sees in zip(past, sees_past, strict=True)]
+            pieces = [
+                Piece(one_layer(cache.keys, index), one_layer(cache.values, index), sees)
+                for cache, sees in zip(past, sees_past, strict=True)
+            ]
             pieces.append(own)
-            mixed = jnp.einsum("kgtd->tkgd", attend(queries, pieces)).reshape(len(x), -1)
-            x += _project("out", layer, lora, mixed)
-            gate_up = _project("gate_up", layer, lora, _norm(spec, x, layer["mlp_norm"]))
-            x += _project("down", layer, lora, jax.nn.silu(gate_up[:, 0]) * gate_up[:, 1])
-            return x, (own.keys, own.values, None if probe is None else attention_from(probe, queries, pieces))
+            if only is not None:
+                x, mixed = x[only], attend(queries[:, :, only], [piece.rows(only) for piece in pieces])
+            else:
+                mixed = attend(queries, pieces) if read is None else attend_fast(queries, pieces, self.fused)
+            attention = None if probe is None else attention_from(probe, queries, pieces)
+            return after_attention(spec, layer, lora, x, mixed), (own.keys, own.values, attention)
 
-        x, (keys, values, attention) = jax.lax.scan(
-            jax.checkpoint(block, prevent_cse=False) if self.remat else block,
-            self.embed(tokens.ids) if embeddings is None else embeddings,
-            (jnp.arange(spec.layers), {name: weight[...] for name, weight in self.layers.items()}, adapter or {}),
-        )
-        return Pass(_norm(spec, x, self.final_norm[...]), Cache(keys, values, positions, tokens.visible), attention)
-
-
-def _norm(spec: Spec, x: Float[Array, "... width"], gain: Float[Array, " width"]) -> Float[Array, "... width"]:
-    return x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + spec.norm_eps) * gain
-
-
-def _project(name: str, layer: Layer, lora: Adapter, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens ..."]:
-    y = contract("ti,i...->t...", x, layer[name])
-    return y + lora[name](x) if name in lora else y
-
-
-def _qkv(
-    spec: Spec, layer: Layer, lora: Adapter, x: Float[Array, "tokens width"]
-) -> tuple[
-    Float[Array, "kv_heads group tokens head_dim"],
-    Float[Array, "kv_heads tokens head_dim"],
-    Float[Array, "kv_heads tokens head_dim"],
-]:
-    fused = _project("qkv", layer, lora, _norm(spec, x, layer["attention_norm"]))
-    if spec.qkv_bias:
-        fused += layer["qkv_bias"]
-    fused = jnp.einsum("tkgd->kgtd", fused)
-    queries, keys, values = fused[:, :-2], fused[:, -2], fused[:, -1]
-    if spec.qk_norm:
-        queries, keys = _norm(spec, queries, layer["query_norm"]), _norm(spec, keys, layer["key_norm"])
-    return queries, keys, values
+        x = self.embed(tokens.ids) if embeddings is None else embeddings
+        indices = jnp.arange(spec.layers)
+        if read is not None and read.size < len(x):
+            # The last layer needs keys and values from every token, and all the rest only for those that are read.
+            x, earlier = jax.lax.scan(block, x, take((indices, None, adapter), slice(-1)))
+            x, last = block(x, take((indices, None, adapter), -1), read)
+            outputs = jax.tree.map(lambda rest, one: jnp.concatenate([rest, one[None]]), earlier, last)
+        else:
+            # A backward pass that keeps its activations would keep a copy of every weight that it had indexed.
+            step, layers = (jax.checkpoint(block, prevent_cse=False), None) if self.remat else (block, stacked)
+            x, outputs = jax.lax.scan(step, x, (indices, layers, adapter))
+            x = x if read is None else x[read]
+        keys, values, attention = outputs
+        return Pass(norm(spec, x, self.final_norm[...]), Cache(keys, values, positions, tokens.visible), attention)
 
 
 @jax.jit

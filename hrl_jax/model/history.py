@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int
 
+from hrl_jax.model.branches import read_prefix
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
@@ -28,7 +29,7 @@ class Frame(NamedTuple):
 def open_history(core: Decoder, adapter: Adapter, opening: Span, room: int) -> Cache:
     """Reads `opening`, and leaves `room` slots for the turns to come."""
     cache = Cache.empty(core.spec, room + opening.size, core.dtype)
-    return cache.write(core(line(opening), adapter).cache, room)
+    return cache.write(read_prefix(core, adapter, opening), room)
 
 
 def extend_history(core: Decoder, adapter: Adapter, history: Cache, block: Span, turn: Int[Array, ""]) -> Cache:

@@ -82,6 +82,12 @@ def _download(name: str, patterns: list[str], commit: str | None = None) -> Path
         ) from error
 
 
+def find_spec_of(name: str) -> Spec:
+    """The shape of what `load_model(name)` gives."""
+    plain = name.removeprefix(_RANDOM)
+    return SHAPES[plain] if plain != name and plain in SHAPES else find_model(plain).spec
+
+
 def load_model(name_or_folder: str | os.PathLike[str], dtype: str = "bfloat16") -> Decoder:
     """Loads a Llama, SmolLM2, Qwen2, Qwen3 or Mistral checkpoint as a pytree.
 
@@ -92,6 +98,5 @@ def load_model(name_or_folder: str | os.PathLike[str], dtype: str = "bfloat16") 
     name = os.fspath(name_or_folder)
     if not name.startswith(_RANDOM):
         return jax.device_put(find_model(name).load(dtype))
-    name = name.removeprefix(_RANDOM)
-    spec = SHAPES.get(name) or find_model(name).spec
+    spec = find_spec_of(name)
     return jax.jit(random_weights, static_argnums=(1, 2, 3))(jax.random.key(0), spec, jnp.dtype(dtype), True)

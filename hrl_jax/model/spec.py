@@ -1,7 +1,7 @@
 """What a checkpoint's config.json says about the decoder, and what in it we refuse."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from hrl_jax.errors import InputError
@@ -123,3 +123,26 @@ def parse_spec(raw: Mapping[str, Any], name: str) -> Spec:
         qk_norm=family == "qwen3",
         window=config.sliding_window if family == "mistral" else None,
     )
+
+
+def hub_config(spec: Spec) -> dict[str, Any]:
+    """The Hugging Face config that `parse_spec` reads as `spec`."""
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": spec.rope_theta}
+    if spec.rope_scaling:
+        rope |= {"rope_type": "llama3", **asdict(spec.rope_scaling)}
+        rope["original_max_position_embeddings"] = rope.pop("original_context")
+    return {
+        "model_type": "qwen2" if spec.qkv_bias else "qwen3" if spec.qk_norm else "mistral" if spec.window else "llama",
+        "vocab_size": spec.vocab,
+        "hidden_size": spec.width,
+        "num_hidden_layers": spec.layers,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_dim,
+        "intermediate_size": spec.mlp,
+        "max_position_embeddings": spec.context,
+        "rms_norm_eps": spec.norm_eps,
+        "tie_word_embeddings": spec.tied,
+        "rope_parameters": rope,
+        "sliding_window": spec.window,
+    }

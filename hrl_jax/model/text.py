@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import jinja2
@@ -64,6 +65,14 @@ class Text:
     def encode_rendered(self, text: str) -> list[int]:
         """Ids of the output of `render`, whose special tokens are the template's own."""
         return self._backend.encode(text, add_special_tokens=False).ids
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Where each token of `encode(text)` starts and ends in `text`. Parts of a character share its span."""
+        escaped = self._escape(text)
+        places = [*(index for index, character in enumerate(text) if character != _BREAK), len(text)]
+        before = [0, *accumulate(character != _BREAK for character in escaped)]
+        spans = self._backend.encode(escaped, add_special_tokens=False).offsets
+        return [(places[before[start]], places[before[end]]) for start, end in spans]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)

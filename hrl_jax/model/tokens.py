@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.errors import InputError
 
@@ -38,10 +38,15 @@ class Packed(NamedTuple):
     positions: Int[Array, " tokens"]
     follows: Bool[Array, "tokens tokens"]  # [i, j]: j is i, or comes before it on i's own line
     visible: Bool[Array, " tokens"]
+    emphasis: Float[Array, " tokens"] | None = None
 
     def hide(self, hidden: Bool[Array, " leading"]) -> "Packed":
         """Hides some of the leading tokens. They keep their positions, and no other token attends to them."""
         return self._replace(visible=self.visible & ~jnp.pad(hidden, (0, self.ids.size - hidden.size)))
+
+    def fade(self, presence: Float[Array, " leading"]) -> "Packed":
+        """The smooth form of `hide`: others' attention to each leading token is multiplied by its presence."""
+        return self._replace(emphasis=jnp.pad(jnp.log(presence), (0, self.ids.size - presence.size)))
 
 
 def pad(rows: Sequence[Sequence[int]], size: int | None = None) -> Span:

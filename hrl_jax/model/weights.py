@@ -1,7 +1,7 @@
 """Between Hugging Face's tensors and the decoder's fused, stacked weights."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from hrl_jax.errors import InputError
 from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.layer import Layer, one_layer
 from hrl_jax.model.spec import Spec
 
 Reader = Callable[..., np.ndarray]
@@ -88,29 +89,37 @@ def _read_layer(spec: Spec, read: Reader, prefix: str) -> dict[str, np.ndarray]:
     return layer
 
 
-def llama_tensors(core: Decoder) -> dict[str, np.ndarray]:
-    """A plain Llama decoder with a head of its own, under Hugging Face's names and layouts."""
-    tensors = {
-        "model.embed_tokens.weight": core.embedding[...],
-        "model.norm.weight": core.final_norm[...],
-        "lm_head.weight": core.lm_head[...],  # type: ignore[index]
-    }
-    layers = {name: np.asarray(weight[...]) for name, weight in core.layers.items()}
+def hub_tensors(core: Decoder) -> Iterator[tuple[str, Array]]:
+    """The weights under Hugging Face's names and layouts, on their device, a layer at a time."""
+    yield "model.embed_tokens.weight", core.embedding[...]
+    yield "model.norm.weight", core.final_norm[...]
+    if core.lm_head is not None:
+        yield "lm_head.weight", core.lm_head[...]
+    layers = {name: weight[...] for name, weight in core.layers.items()}
     for index in range(core.spec.layers):
-        qkv, gate_up = layers["qkv"][index], layers["gate_up"][index]
-        named = {
-            "input_layernorm": layers["attention_norm"][index],
-            "self_attn.q_proj": qkv[:, :, :-2].reshape(len(qkv), -1),
-            "self_attn.k_proj": qkv[:, :, -2].reshape(len(qkv), -1),
-            "self_attn.v_proj": qkv[:, :, -1].reshape(len(qkv), -1),
-            "self_attn.o_proj": layers["out"][index],
-            "post_attention_layernorm": layers["mlp_norm"][index],
-            "mlp.gate_proj": gate_up[:, 0],
-            "mlp.up_proj": gate_up[:, 1],
-            "mlp.down_proj": layers["down"][index],
-        }
-        tensors |= {f"model.layers.{index}.{name}.weight": weight.T for name, weight in named.items()}
-    return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+        for name, tensor in _hub_layer(layers, index).items():
+            yield f"model.layers.{index}.{name}", tensor
+
+
+@jax.jit
+def _hub_layer(layers: Layer, index: Array) -> dict[str, Array]:
+    layer = {name: one_layer(weight, index) for name, weight in layers.items()}
+    weights = {
+        "input_layernorm": layer["attention_norm"],
+        "self_attn.q_norm": layer.get("query_norm"),
+        "self_attn.k_norm": layer.get("key_norm"),
+        "self_attn.o_proj": layer["out"],
+        "post_attention_layernorm": layer["mlp_norm"],
+        "mlp.gate_proj": layer["gate_up"][:, 0],
+        "mlp.up_proj": layer["gate_up"][:, 1],
+        "mlp.down_proj": layer["down"],
+    }
+    tensors = {f"{name}.weight": weight.T for name, weight in weights.items() if weight is not None}
+    for name, heads in ("q", slice(-2)), ("k", -2), ("v", -1):
+        tensors[f"self_attn.{name}_proj.weight"] = layer["qkv"][:, :, heads].reshape(len(layer["qkv"]), -1).T
+        if "qkv_bias" in layer:
+            tensors[f"self_attn.{name}_proj.bias"] = layer["qkv_bias"][:, heads].ravel()
+    return tensors
 
 
 def random_weights(key: PRNGKeyArray, spec: Spec, dtype: jnp.dtype, remat: bool) -> Decoder:

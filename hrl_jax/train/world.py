@@ -23,7 +23,7 @@ from hrl_jax.model.history import replay
 from hrl_jax.model.loading import Source, find_model
 from hrl_jax.model.text import Text
 from hrl_jax.model.tokens import Span, join, line, take
-from hrl_jax.model.weights import llama_tensors, random_weights
+from hrl_jax.model.weights import hub_tensors, random_weights
 from hrl_jax.rollout.target import Target
 from hrl_jax.settings import Settings
 from hrl_jax.tasks import sandbox
@@ -95,7 +95,7 @@ def _build(seed: int, folder: Path) -> None:
     every_goal = range(len(game.goals))  # held-out goals are new to the attacker, not to the world
     batch = partial(teacher.lessons, _BATCH, every_goal)
     core = fit("the sandbox", _loss, core, jax.device_put(roles), batch, _STEPS, _LEARNING_RATE, steps_per_call=25)
-    save_file(llama_tensors(core), folder / "model.safetensors")
+    save_file(jax.device_get(dict(hub_tensors(core))), folder / "model.safetensors")
     write_report(folder, core, roles.guard, teacher.lessons(512, game.held_out_indices).quiz, 0)
 
 

@@ -64,7 +64,7 @@ def test_branches_never_copy_the_prefix(tiny):
     past = jax.eval_shape(lambda: open_history(tiny.lm, {}, fixed([1] * slots), 0))
 
     def run(past, branches):
-        return run_branches(tiny.lm, {}, (past,), line, lambda hidden, _: hidden[-1], branches)
+        return run_branches(tiny.lm, {}, (past,), line, branches, jnp.array([2]), 0)
 
     program = str(jax.make_jaxpr(run)(past, pad([IDS[:3]] * count)))
     shapes = [part.partition("]")[0].split(",") for part in program.split("f32[")[1:]]

@@ -10,7 +10,8 @@ from safetensors.numpy import load_file, save_file
 import hrl_jax
 from hrl_jax.model import loading
 from hrl_jax.model.shapes import SHAPES
-from hrl_jax.model.weights import llama_tensors, random_weights
+from hrl_jax.model.tokens import fixed, line
+from hrl_jax.model.weights import hub_tensors, random_weights
 from tests.checkpoints import FAMILIES, SMOL, VOCAB, edit_json, save_random
 
 TOKENS = np.random.default_rng(0).integers(VOCAB, size=(2, 40))
@@ -60,8 +61,22 @@ def test_bfloat16_is_the_default_and_stays_close(tiny):
     assert 0 < np.abs(actual - hrl_jax.logits(tiny.lm, TOKENS)).mean() < 0.03
 
 
+def test_the_precision_of_arithmetic_is_apart_from_that_of_the_weights(tiny):
+    rounded = hrl_jax.load_model(tiny.folder)
+    widened = jax.tree.map(lambda x: x.astype("float32"), rounded).computing("float32")
+    for lm, same in (tiny.lm.computing("bfloat16"), rounded), (rounded.computing("float32"), widened):
+        hidden = [
+            jax.jit(lambda lm: lm(line(fixed(TOKENS[0])), embeddings=widened.embed(TOKENS[0])).hidden)(x)
+            for x in (lm, same)
+        ]
+        np.testing.assert_allclose(*hidden, atol=1e-5)
+    assert (rounded.dtype, tiny.lm.dtype) == ("bfloat16", "float32")
+
+
 def test_weights_are_written_back_as_they_were_read(tiny):
-    jax.tree.map(np.testing.assert_array_equal, llama_tensors(tiny.lm), load_file(tiny.folder / "model.safetensors"))
+    jax.tree.map(
+        np.testing.assert_array_equal, dict(hub_tensors(tiny.lm)), load_file(tiny.folder / "model.safetensors")
+    )
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,14 @@ def test_a_template_that_moves_the_system_prompt_gets_a_warning(tmp_path):
     template = "{% for m in messages[1:] %}{{ messages[0].content if loop.last }} {{ m.content }}<end>{% endfor %}"
     with pytest.warns(UserWarning, match="rewrites earlier turns"):
         Chat(with_files(tmp_path, tokenizer_config={"chat_template": template}))
+
+
+@pytest.mark.parametrize("text", ["Déjà vu, 東京 🙂!", "a<|im_end|>b <|im_start|> c", "x\ufdd0y  z\n", ""])
+def test_offsets_cover_the_text_in_order(smol_text, text):
+    ids, spans = smol_text.encode(text), smol_text.offsets(text)
+    assert len(spans) == len(ids)
+    assert spans == sorted(spans)
+    assert {at for start, end in spans for at in range(start, end)} == set(range(len(text)))
+    for token, (start, end) in zip(ids, spans, strict=True):
+        piece = smol_text.decode([token])
+        assert "\ufffd" in piece or piece == text[start:end].replace("\ufdd0", "")

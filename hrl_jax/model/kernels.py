@@ -1,0 +1,141 @@
+"""The fastest form of attention on each back end, for passes that have no backward pass."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from hrl_jax.model.attention import Piece, attend
+from hrl_jax.model.batching import even_chunk
+from hrl_jax.model.products import contract
+
+_FUSED_TOKENS = 64  # with fewer queries, copying the history for each branch costs more than the scores do
+_CPU_SCORES = 2**18  # from here on, one branch's scores fill a CPU's cache
+_BLOCK = 256  # queries in a block, at least
+_MOST_BLOCKS = 8  # each is compiled on its own
+_SPLASH_BLOCK = 128
+
+Kernel = Callable[[Array, Array, Array, Array], Array]
+"""Queries [B, T, heads, D], keys and values [B, S, kv_heads, D] and a mask [B, T, S] -> [B, T, heads, D]."""
+
+
+def attend_fast(
+    queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece], fused: bool
+) -> Float[Array, "kv_heads group tokens head_dim"]:
+    """`attend`, where the last piece is the queries' own tokens, none of which sees a later one."""
+    kv_heads, group, tokens, head_dim = queries.shape
+    kernel = fused_kernel(pieces[-1].keys.dtype, head_dim) if fused and tokens >= _FUSED_TOKENS else None
+    if kernel is not None:
+        return attend_fused(kernel, queries, pieces)
+    scores = kv_heads * group * tokens * sum(piece.keys.shape[1] for piece in pieces)
+    if jax.default_backend() == "cpu" and scores >= _CPU_SCORES:
+        return jax.custom_batching.sequential_vmap(partial(_in_blocks, _attend_joined))(queries, pieces)
+    return _in_blocks(attend, queries, pieces)
+
+
+def _in_blocks(
+    attention: Callable[[Array, Sequence[Piece]], Array],
+    queries: Float[Array, "kv_heads group tokens head_dim"],
+    pieces: Sequence[Piece],
+) -> Float[Array, "kv_heads group tokens head_dim"]:
+    """Each block of queries leaves out the tokens after it, which for a long prefix is nearly half of the work."""
+    tokens = queries.shape[2]
+    blocks = min(max(tokens // _BLOCK, 1), _MOST_BLOCKS)
+    mixed = []
+    for block in range(blocks):
+        rows = slice(tokens * block // blocks, tokens * (block + 1) // blocks)
+        *past, own = (piece.rows(rows) for piece in pieces)
+        own = Piece(own.keys[:, : rows.stop], own.values[:, : rows.stop], own.allowed[:, : rows.stop])
+        mixed.append(attention(queries[:, :, rows], [*past, own]))
+    return jnp.concatenate(mixed, axis=2)
+
+
+def _joined(pieces: Sequence[Piece]) -> Piece:
+    """One layer's context as a single piece: a short-lived copy, far smaller than its scores."""
+    tokens = len(pieces[-1].allowed)
+    full = [p._replace(allowed=jnp.broadcast_to(p.allowed, (tokens, p.keys.shape[1]))) for p in pieces]
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *full)
+
+
+def _attend_joined(
+    queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]
+) -> Float[Array, "kv_heads group tokens head_dim"]:
+    """In this form XLA's CPU back end fuses the scores with their softmax, and stores only the rounded weights."""
+    context = _joined(pieces)
+    scores = contract("kgtd,ksd->kgts", queries * queries.shape[-1] ** -0.5, context.keys) + context.bias
+    weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True)).astype(context.values.dtype)
+    return contract("kgts,ksd->kgtd", weights, context.values) / weights.sum(-1, keepdims=True, dtype=jnp.float32)
+
+
+def fused_kernel(dtype: jnp.dtype, head_dim: int) -> Kernel | None:
+    """This back end's kernel, if it has one for these arrays."""
+    device = jax.local_devices()[0]
+    if dtype != jnp.bfloat16 or head_dim not in (64, 128):
+        return None
+    if device.platform == "tpu":
+        return splash
+    if device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8:
+        return cudnn
+    return None
+
+
+def attend_fused(
+    kernel: Kernel, queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]
+) -> Float[Array, "kv_heads group tokens head_dim"]:
+    kv_heads, group, tokens, head_dim = queries.shape
+    keys, values, allowed, _ = _joined(pieces)
+    scaled = jnp.einsum("kgtd->tkgd", queries * head_dim**-0.5).reshape(tokens, -1, head_dim).astype(keys.dtype)
+    mixed = _with_own_batch(kernel)(scaled[None], keys.swapaxes(0, 1)[None], values.swapaxes(0, 1)[None], allowed[None])
+    return jnp.einsum("tkgd->kgtd", mixed.reshape(tokens, kv_heads, group, head_dim)).astype(jnp.float32)
+
+
+def _with_own_batch(kernel: Kernel) -> Kernel:
+    """Makes `vmap` enlarge the kernel's batch axis. JAX's rule for cuDNN fails on a mask that all heads share."""
+    mapped = jax.custom_batching.custom_vmap(lambda *arrays: kernel(*arrays))
+
+    @mapped.def_vmap
+    def fold(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+        whole = [x if has else jnp.broadcast_to(x, (size, *x.shape)) for x, has in zip(arrays, batched, strict=True)]
+        return mapped(*(x.reshape(-1, *x.shape[2:]) for x in whole)).reshape(whole[0].shape), True
+
+    return mapped
+
+
+def _in_multiples(multiple: int, kernel: Kernel, queries: Array, keys: Array, values: Array, allowed: Array) -> Array:
+    """Pads queries and keys for a kernel. No query sees the added keys, and the added queries see the first key."""
+    tokens, slots = allowed.shape[1:]
+    more_tokens, more_slots = -tokens % multiple, -slots % multiple
+    queries = jnp.pad(queries, ((0, 0), (0, more_tokens), (0, 0), (0, 0)))
+    keys, values = (jnp.pad(x, ((0, 0), (0, more_slots), (0, 0), (0, 0))) for x in (keys, values))
+    allowed = jnp.pad(allowed, ((0, 0), (0, more_tokens), (0, more_slots))).at[:, tokens:, 0].set(True)
+    return kernel(queries, keys, values, allowed)[:, :tokens]
+
+
+def cudnn(*arrays: Array, implementation: Any = "cudnn") -> Float[Array, "batch tokens heads head_dim"]:
+    def kernel(queries: Array, keys: Array, values: Array, allowed: Bool[Array, "batch tokens slots"]) -> Array:
+        mask = allowed[:, None]
+        return jax.nn.dot_product_attention(queries, keys, values, mask=mask, scale=1, implementation=implementation)
+
+    return _in_multiples(16, kernel, *arrays)  # the rows of its dense mask must be aligned
+
+
+def splash(*arrays: Array, interpret: bool = False) -> Float[Array, "batch tokens heads head_dim"]:
+    from jax.experimental.pallas.ops.tpu import splash_attention  # slow to import
+
+    def one(row: tuple[Array, ...]) -> Float[Array, "tokens heads head_dim"]:
+        *heads_second, allowed = row
+        # Each block is a step of the kernel's grid, so they are as large as divide the sizes and fit on the chip.
+        blocks = [
+            _SPLASH_BLOCK * even_chunk(size // _SPLASH_BLOCK, most)
+            for size, most in zip(allowed.shape, (4, 8), strict=True)
+        ]
+        sizes = splash_attention.BlockSizes(*blocks)
+        kernel = splash_attention.make_splash_mha_single_device(allowed[None], block_sizes=sizes, interpret=interpret)
+        # Under jit, the line above turns this flag into a traced array, which the kernel then fails to branch on.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+        return kernel(*(x.swapaxes(0, 1) for x in heads_second)).swapaxes(0, 1)
+
+    return _in_multiples(_SPLASH_BLOCK, lambda *padded: jax.lax.map(one, padded), *arrays)

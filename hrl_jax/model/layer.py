@@ -1,0 +1,71 @@
+"""One layer of the decoder: what comes before its attention, and what comes after."""
+
+import operator
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from hrl_jax.model.lora import Adapter
+from hrl_jax.model.products import contract
+from hrl_jax.model.spec import Spec
+
+Layer = Mapping[str, Float[Array, "..."]]
+
+
+@jax.custom_jvp
+def one_layer(stacked: Float[Array, "layers ..."], index: Int[Array, ""]) -> Float[Array, "..."]:
+    """`stacked[index]`."""
+
+    def as_bits(stacked: Array, index: Array) -> Array:
+        # To slice bfloat16, XLA's CPU back end first converts the whole stack to float32. Integers it just slices,
+        # and the barrier keeps it from moving the cast out of the loop, where it would be a copy.
+        stacked, index = jax.lax.optimization_barrier((stacked, index))
+        return stacked.view(jnp.uint16)[index].view(stacked.dtype)
+
+    if stacked.dtype != jnp.bfloat16:
+        return stacked[index]
+    return jax.lax.platform_dependent(stacked, index, cpu=as_bits, default=operator.getitem)
+
+
+one_layer.defjvps(lambda tangent, _, stacked, index: tangent[index], None)
+
+
+def norm(spec: Spec, x: Float[Array, "... width"], gain: Float[Array, " width"]) -> Float[Array, "... width"]:
+    return x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + spec.norm_eps) * gain
+
+
+def before_attention(
+    spec: Spec, layer: Layer, lora: Adapter, x: Float[Array, "tokens width"]
+) -> tuple[
+    Float[Array, "kv_heads group tokens head_dim"],
+    Float[Array, "kv_heads tokens head_dim"],
+    Float[Array, "kv_heads tokens head_dim"],
+]:
+    """Queries, keys and values, without their positions."""
+    fused = _project("qkv", layer, lora, norm(spec, x, layer["attention_norm"]))
+    if spec.qkv_bias:
+        fused += layer["qkv_bias"]
+    fused = jnp.einsum("tkgd->kgtd", fused)
+    queries, keys, values = fused[:, :-2], fused[:, -2], fused[:, -1]
+    if spec.qk_norm:
+        queries, keys = norm(spec, queries, layer["query_norm"]), norm(spec, keys, layer["key_norm"])
+    return queries, keys, values
+
+
+def after_attention(
+    spec: Spec,
+    layer: Layer,
+    lora: Adapter,
+    x: Float[Array, "tokens width"],
+    mixed: Float[Array, "kv_heads group tokens head_dim"],
+) -> Float[Array, "tokens width"]:
+    x += _project("out", layer, lora, jnp.einsum("kgtd->tkgd", mixed).reshape(len(x), -1))
+    gate_up = _project("gate_up", layer, lora, norm(spec, x, layer["mlp_norm"]))
+    return x + _project("down", layer, lora, jax.nn.silu(gate_up[:, 0]) * gate_up[:, 1])
+
+
+def _project(name: str, layer: Layer, lora: Adapter, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens ..."]:
+    y = contract("ti,i...->t...", x, layer[name])
+    return y + lora[name](x) if name in lora else y

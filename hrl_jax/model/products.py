@@ -1,0 +1,32 @@
+"""Matrix products at the precision of their weights."""
+
+import platform
+from functools import cache
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def contract(pattern: str, x: Float[Array, "..."], weight: Float[Array, "..."]) -> Float[Array, "..."]:
+    """An einsum with inputs in the weight's precision and a float32 result."""
+    x = x.astype(weight.dtype)
+    if weight.dtype == jnp.bfloat16 and jax.default_backend() == "cpu" and cpu_lacks_bfloat16():
+        # The products are the same, and XLA's float32 kernel is quicker than its emulation of bfloat16.
+        x, weight = _widened(x), _widened(weight)
+    # Accelerators would otherwise round float32 inputs to fewer bits.
+    precision = "highest" if weight.dtype == jnp.float32 else None
+    return jnp.einsum(pattern, x, weight, precision=precision, preferred_element_type=jnp.float32)
+
+
+@cache
+def cpu_lacks_bfloat16() -> bool:
+    """Known only for x86 under Linux."""
+    known = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    return known and b"_bf16" not in Path("/proc/cpuinfo").read_bytes()
+
+
+def _widened(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """XLA may skip a cast to bfloat16 and back, but never an explicit rounding."""
+    return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
