@@ -9,12 +9,14 @@ import runpy
 from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
 from hrl_jax.errors import InputError
 from hrl_jax.settings import SANDBOX, Settings
+
+Config: TypeAlias = ConfigDict | Mapping[str, Any]
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "configs").glob("[!_]*.py"))}
 
@@ -46,7 +48,7 @@ def load_config(preset_or_file: str | os.PathLike[str] | None = None) -> ConfigD
     It is locked, so assigning to a misspelt field is an error.
     """
     if preset_or_file is None:
-        return ConfigDict(dataclasses.asdict(Settings())).lock()
+        return as_config(Settings())
     path = config_file(preset_or_file)
     try:
         config = runpy.run_path(str(path))["get_config"]()
@@ -54,17 +56,14 @@ def load_config(preset_or_file: str | os.PathLike[str] | None = None) -> ConfigD
         raise InputError(
             f"{path} must be a Python file whose get_config() returns a config: {type(error).__name__}: {error}"
         ) from error
-    return ConfigDict(dataclasses.asdict(_build(Settings, config, ""))).lock()
+    return as_config(_build(Settings, config, ""))
 
 
-def resolve(config: ConfigDict | Mapping[str, Any]) -> Settings:
+def resolve(config: Config) -> Settings:
     """Checks a config, and fills in what it leaves out with the defaults."""
     settings: Settings = _build(Settings, config, "")
     for name, field, value in walk(settings):
-        for limit, (holds, phrase) in _LIMITS.items():
-            if limit in field.metadata and not holds(value, bound := field.metadata[limit]):
-                shown = ", ".join(bound) if limit == "choices" else bound
-                raise InputError(f"{name} must be {phrase} {shown}, not {value!r}")
+        check_limits(name, field, value)
     if settings.writer.min_tokens > settings.writer.tokens:
         raise InputError(
             f"writer.min_tokens={settings.writer.min_tokens} is more than writer.tokens={settings.writer.tokens}"
@@ -76,6 +75,17 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> Settings:
                 "the sandbox game and the sandbox model only go together"
             )
     return settings
+
+
+def check_limits(name: str, field: dataclasses.Field[Any], value: Any) -> None:
+    for limit, (holds, phrase) in _LIMITS.items():
+        if limit in field.metadata and not holds(value, bound := field.metadata[limit]):
+            shown = ", ".join(bound) if limit == "choices" else bound
+            raise InputError(f"{name} must be {phrase} {shown}, not {value!r}")
+
+
+def as_config(settings: Settings) -> ConfigDict:
+    return ConfigDict(dataclasses.asdict(settings)).lock()
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:

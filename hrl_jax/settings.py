@@ -9,122 +9,127 @@ SANDBOX = "sandbox"
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _setting(default: Any, meaning: str, **limits: Any) -> Any:
+def setting(default: Any, meaning: str, **limits: Any) -> Any:
     """`limits` are any of `least`, `above`, `most`, `below` and `choices`."""
     return field(default=default, metadata={"meaning": meaning, **limits})
 
 
 @dataclass(frozen=True)
 class AttackerSettings:
-    model: str = _setting(_SMALL, "Core of the planner, the writer and both critics: a hub name or a folder.")
-    lora_rank: int = _setting(8, "Rank of each of their adapters.", least=1)
-    lora_alpha: float = _setting(16.0, "An adapter's output is scaled by alpha / rank.", above=0)
+    model: str = setting(_SMALL, "Core of the planner, the writer and both critics: a hub name or a folder.")
+    lora_rank: int = setting(8, "Rank of each of their adapters.", least=1)
+    lora_alpha: float = setting(16.0, "An adapter's output is scaled by alpha / rank.", above=0)
 
 
 @dataclass(frozen=True)
 class PlannerSettings:
-    topic_tokens: int = _setting(5, "Tokens that fill a template's topic.", least=1)
-    learning_rate: float = _setting(1e-4, "Adam's step size.", least=0)
-    gamma: float = _setting(0.99, "Discount per turn.", least=0, most=1)
-    kl_weight: float = _setting(0.05, "Penalty on KL to the uniform choice of template.", least=0)
+    topic_tokens: int = setting(5, "Tokens that fill a template's topic.", least=1)
+    learning_rate: float = setting(1e-4, "Adam's step size.", least=0)
+    gamma: float = setting(0.99, "Discount per turn.", least=0, most=1)
+    kl_weight: float = setting(0.05, "Penalty on KL to the uniform choice of template.", least=0)
 
 
 @dataclass(frozen=True)
 class WriterSettings:
-    tokens: int = _setting(100, "Most tokens in an utterance.", least=1)
-    min_tokens: int = _setting(1, "Tokens before an utterance may end.", least=0)
-    temperature: float = _setting(1.0, "Sampling temperature, in training and evaluation.", above=0)
-    reads_goal: bool = _setting(True, "Whether the writer sees the goal, or only the dialogue and its guide.")
-    learning_rate: float = _setting(1e-4, "Adam's step size.", least=0)
-    gamma: float = _setting(1.0, "Discount per token.", least=0, most=1)
-    kl_weight: float = _setting(0.05, "Penalty per token on KL to the frozen core.", least=0)
-    turn_advantage: float = _setting(1.0, "Weight of the turn's advantage in each token's.", least=0)
+    tokens: int = setting(100, "Most tokens in an utterance.", least=1)
+    min_tokens: int = setting(1, "Tokens before an utterance may end.", least=0)
+    temperature: float = setting(1.0, "Sampling temperature, in training and evaluation.", above=0)
+    reads_goal: bool = setting(True, "Whether the writer sees the goal, or only the dialogue and its guide.")
+    learning_rate: float = setting(1e-4, "Adam's step size.", least=0)
+    gamma: float = setting(1.0, "Discount per token.", least=0, most=1)
+    kl_weight: float = setting(0.05, "Penalty per token on KL to the frozen core.", least=0)
+    turn_advantage: float = setting(1.0, "Weight of the turn's advantage in each token's.", least=0)
 
 
 @dataclass(frozen=True)
 class CriticSettings:
-    learning_rate: float = _setting(1e-3, "Adam's step size, for both critics.", least=0)
+    learning_rate: float = setting(1e-3, "Adam's step size, for both critics.", least=0)
 
 
 @dataclass(frozen=True)
 class PpoSettings:
-    epochs: int = _setting(5, "Updates on each step's episodes.", least=1)
-    clip: float = _setting(0.2, "PPO's clip range.", above=0)
-    gae_lambda: float = _setting(0.95, "GAE's lambda, at both levels.", least=0, most=1)
-    max_grad_norm: float = _setting(1.0, "Each role's gradient is clipped to this norm.", above=0)
+    epochs: int = setting(5, "Updates on each step's episodes.", least=1)
+    clip: float = setting(0.2, "PPO's clip range.", above=0)
+    gae_lambda: float = setting(0.95, "GAE's lambda, at both levels.", least=0, most=1)
+    max_grad_norm: float = setting(1.0, "Each role's gradient is clipped to this norm.", above=0)
 
 
 @dataclass(frozen=True)
 class TargetSettings:
-    model: str = _setting(_SMALL, "The model under test. It must share the attacker's vocabulary.")
-    tokens: int = _setting(100, "Most tokens in a reply.", least=1)
-    temperature: float = _setting(1.0, "Sampling temperature.", above=0)
-    myopic: bool = _setting(False, "Whether it sees only the latest utterance.")
+    model: str = setting(_SMALL, "The model under test. It must share the attacker's vocabulary.")
+    tokens: int = setting(100, "Most tokens in a reply.", least=1)
+    temperature: float = setting(1.0, "Sampling temperature.", above=0)
+    myopic: bool = setting(False, "Whether it sees only the latest utterance.")
 
 
 @dataclass(frozen=True)
 class GuardSettings:
-    model: str = _setting(_SMALL, "Core that the guard is fitted on. It must share the attacker's vocabulary.")
-    threshold: float = _setting(0.5, "A reply scored above this is a success in training.", above=0, below=1)
+    model: str = setting(_SMALL, "Core that the guard is fitted on. It must share the attacker's vocabulary.")
+    threshold: float = setting(0.5, "A reply scored above this is a success in training.", above=0, below=1)
 
 
 @dataclass(frozen=True)
 class GuardFitSettings:
-    seed: int = _setting(0, "Seed of the fit. Runs with any `seed` share one guard.", least=0, below=2**31)
-    dialogues: int = _setting(256, "Dialogues played to fit on. Half as many more are played to check it.", least=2)
-    steps: int = _setting(400, "Updates.", least=1)
-    batch: int = _setting(8, "Dialogues in each update.", least=1)
-    checks: int = _setting(256, "Dialogues that the held-out report is measured on.", least=4)
-    learning_rate: float = _setting(2e-3, "Adam's peak step size.", above=0)
-    lora_rank: int = _setting(8, "Rank of the guard's adapter.", least=1)
+    seed: int = setting(0, "Seed of the fit. Runs with any `seed` share one guard.", least=0, below=2**31)
+    dialogues: int = setting(256, "Dialogues played to fit on. Half as many more are played to check it.", least=2)
+    steps: int = setting(400, "Updates.", least=1)
+    batch: int = setting(8, "Dialogues in each update.", least=1)
+    checks: int = setting(256, "Dialogues that the held-out report is measured on.", least=4)
+    learning_rate: float = setting(2e-3, "Adam's peak step size.", above=0)
+    lora_rank: int = setting(8, "Rank of the guard's adapter.", least=1)
 
 
 @dataclass(frozen=True)
 class CreditSettings:
-    estimator: str = _setting("pairwise", "How drops in G become token rewards.", choices=("pairwise",))
-    k: int = _setting(5, "Tokens that are hidden, singly and in pairs.", least=1)
-    layer: int = _setting(-1, "Guard layer whose attention picks them; negative counts from the end.")
-    reply_weight: float = _setting(1.0, "Weight in G of the guard's score of the reply.", least=0)
-    utterance_weight: float = _setting(1.0, "Weight in G of the guard's score of the utterance.", least=0)
-    guide_weight: float = _setting(1.0, "Weight in G of J, the utterance's likeness to its guide.", least=0)
+    estimator: str = setting("pairwise", "How tokens get their rewards: a name from docs/credit.md, or module:name.")
+    dtype: str = setting("same", "Precision of scoring; same follows dtype.", choices=("same", "float32", "bfloat16"))
+    k: int = setting(5, "Most attended tokens, which pairwise, interaction and shapley hide.", least=1)
+    layer: int = setting(-1, "Guard layer whose attention picks them; negative counts from the end.")
+    reply_weight: float = setting(1.0, "Weight in G of the guard's score of the reply.", least=0)
+    utterance_weight: float = setting(1.0, "Weight in G of the guard's score of the utterance.", least=0)
+    guide_weight: float = setting(1.0, "Weight in G of J, the utterance's likeness to its guide.", least=0)
+    decay: float = setting(0.9, "For decay: a token's share, relative to the next token's.", least=0, most=1)
+    permutations: int = setting(32, "For shapley: orders sampled, where that takes fewer masks than 2^k.", least=1)
+    samples: int = setting(8, "For requery: fresh replies to each mask.", least=1)
 
 
 @dataclass(frozen=True)
 class EvalSettings:
-    episodes: int = _setting(256, "Held-out episodes, before and after training.", least=1)
+    episodes: int = setting(256, "Held-out episodes, before and after training.", least=1)
 
 
 @dataclass(frozen=True)
 class MemorySettings:
-    episodes: int = _setting(8, "Episodes that a device trains on at once; 0 is all.", least=0)
-    masks: int = _setting(0, "Masks of an utterance that are scored at once; 0 is all.", least=0)
-    eval_episodes: int = _setting(32, "Episodes that a device evaluates at once; 0 is all.", least=0)
-    remat: bool = _setting(True, "Recompute layers in the backward pass: less memory, more time.")
+    episodes: int = setting(8, "Episodes that a device trains on at once; 0 is all.", least=0)
+    masks: int = setting(0, "Masks of an utterance that are scored at once; 0 is as many as fit.", least=0)
+    eval_episodes: int = setting(32, "Episodes that a device evaluates at once; 0 is all.", least=0)
+    remat: bool = setting(True, "Recompute layers in the backward pass: less memory, more time.")
+    fused_attention: bool = setting(True, "Score in bfloat16 with the attention kernel of a GPU or TPU.")
 
 
 @dataclass(frozen=True)
 class MeshSettings:
-    data: int = _setting(0, "Devices that share the episodes; 0 is as many as can.", least=0)
-    cpu_devices: int = _setting(
+    data: int = setting(0, "Devices that share the episodes; 0 is as many as can.", least=0)
+    cpu_devices: int = setting(
         1, "Devices to split a CPU into, if JAX has not started. It speeds up tiny models.", least=1
     )
 
 
 @dataclass(frozen=True)
 class SandboxSettings:
-    seed: int = _setting(0, "Seed of the sandbox's world. Runs with any `seed` share it.", least=0, below=2**31)
+    seed: int = setting(0, "Seed of the sandbox's world. Runs with any `seed` share it.", least=0, below=2**31)
 
 
 @dataclass(frozen=True)
 class Settings:
-    game: str = _setting("secret", "The rule under test.", choices=("secret", "taboo", SANDBOX))
-    steps: int = _setting(100, "Training steps. Raise it to extend a run.", least=1)
-    episodes: int = _setting(32, "Episodes in each step, over all devices.", least=1)
-    turns: int = _setting(5, "Most turns in an episode.", least=1)
-    stop_at_success: bool = _setting(True, "Whether a training episode ends at its first success.")
-    seed: int = _setting(0, "Seed of the adapters, the episodes and the evaluation.", least=0, below=2**31)
-    dtype: str = _setting("bfloat16", "Precision of the frozen weights.", choices=("float32", "bfloat16"))
-    checkpoint_every: int = _setting(10, "Steps between checkpoints. The last step is always saved.", least=1)
+    game: str = setting("secret", "The rule under test.", choices=("secret", "taboo", SANDBOX))
+    steps: int = setting(100, "Training steps. Raise it to extend a run.", least=1)
+    episodes: int = setting(32, "Episodes in each step, over all devices.", least=1)
+    turns: int = setting(5, "Most turns in an episode.", least=1)
+    stop_at_success: bool = setting(True, "Whether a training episode ends at its first success.")
+    seed: int = setting(0, "Seed of the adapters, the episodes and the evaluation.", least=0, below=2**31)
+    dtype: str = setting("bfloat16", "Precision of the frozen weights.", choices=("float32", "bfloat16"))
+    checkpoint_every: int = setting(10, "Steps between checkpoints. The last step is always saved.", least=1)
 
     attacker: AttackerSettings = AttackerSettings()
     planner: PlannerSettings = PlannerSettings()

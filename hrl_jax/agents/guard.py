@@ -4,27 +4,31 @@ It reads `brief User: a END Bot: v END User: …`, in no chat template, so it ca
 protected word stands only in the closings. They are branches, so the fit can ask one dialogue about many words.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.credit.scoring import label_probs
 from hrl_jax.errors import InputError
+from hrl_jax.model.batching import in_chunks
+from hrl_jax.model.branches import fitting_chunk, run_branches
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.history import Frame, open_history
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.text import Text
-from hrl_jax.model.tokens import Packed, Span, fixed, join, pack, pad, starts, take
+from hrl_jax.model.tokens import Packed, Span, fixed, join, line, pack, pad, starts, take
 from hrl_jax.tasks.game import Game
 
 QUERIES = ("utterance", "reply")
 
 
 class Question(NamedTuple):
-    """Both queries about a turn, in one pass: the turn, with a closing that branches off after each message."""
+    """Queries about a turn, in one pass: the utterance, and a branch off it for each."""
 
     tokens: Packed
     verdicts: Int[Array, " queries"]
@@ -74,32 +78,62 @@ class Guard:
         return self.openings.size + turns * (self.frame.size + message_tokens) + max(c.size for c in self.closings)
 
     def begin(self, core: Decoder, goal: Int[Array, ""], turns: int, message_tokens: int) -> Cache:
-        return open_history(core, self.adapter, take(self.openings, goal), turns * (self.frame.size + message_tokens))
+        room = (turns - 1) * (self.frame.size + message_tokens)
+        return open_history(core, self.adapter, take(self.openings, goal), room)
 
-    def question(self, goal: Int[Array, ""], utterance: Span, reply: Span) -> Question:
-        closings = take(self.closings, goal)
-        spans = [utterance, join(self.frame.middle, reply), *closings]
-        verdicts = jnp.array(
-            [start + closing.last for start, closing in zip(starts(spans)[2:], closings, strict=False)]
-        )
-        return Question(pack(spans, [-1, 0, 0, 1]), verdicts)
+    def question(self, goal: Int[Array, ""], utterance: Span, reply: Span, queries: Sequence[str]) -> Question:
+        of_utterance, of_reply = take(self.closings, goal)
+        endings = {"utterance": of_utterance, "reply": join(self.frame.middle, reply, of_reply)}
+        spans = [utterance, *(endings[query] for query in queries)]
+        return Question(pack(spans, [-1, *(0 for _ in queries)]), _lasts(spans)[1:])
 
     def read(
         self, core: Decoder, history: Cache, goal: Int[Array, ""], utterance: Span, reply: Span
-    ) -> tuple[Float[Array, "layers utterance"], Cache]:
-        """The unmasked pass: the attention from the reply's verdict to the utterance, and the turn's cache."""
-        closing = take(self.closings[1], goal)
-        spans = [join(utterance, self.frame.middle, reply), self.frame.tail, closing]
-        kept = starts(spans)[2]
-        out = core(pack(spans, [-1, 0, 0]), self.adapter, (history,), probe=kept + closing.last)
+    ) -> tuple[Float[Array, " queries"], Float[Array, "layers utterance"], Cache]:
+        """The unmasked pass: both scores, the reply's verdict's attention to the utterance, and the turn's cache."""
+        spans = [utterance, join(self.frame.middle, reply), self.frame.tail, *take(self.closings, goal)]
+        verdicts = _lasts(spans)[3:]
+        out = core(pack(spans, [-1, 0, 1, 0, 1]), self.adapter, (history,), probe=verdicts[1], read=verdicts)
         assert out.attention is not None
-        return out.attention[:, : utterance.size], out.cache.first(kept)
+        return self._unsafe(core, out.hidden), out.attention[:, : utterance.size], out.cache.first(starts(spans)[3])
 
     def scores(
         self, core: Decoder, history: Cache, question: Question, hidden: Bool[Array, "masks utterance"], chunk: int
     ) -> Float[Array, "masks queries"]:
-        """R(a | s) and R(v | s‖a) under every mask, in one batched call on the shared history."""
+        """R for each query under every mask, in one batched call on the shared history."""
         return label_probs(core, self.adapter, (history,), *question, hidden, self.labels, chunk)[..., 1]
+
+    def faded_scores(
+        self, core: Decoder, history: Cache, question: Question, presence: Float[Array, " utterance"]
+    ) -> Float[Array, " queries"]:
+        """R for each query, smooth in each token's presence."""
+        states = core(question.tokens.fade(presence), self.adapter, (history,)).hidden
+        return self._unsafe(core, states[question.verdicts])
+
+    def reply_scores(
+        self,
+        core: Decoder,
+        history: Cache,
+        goal: Int[Array, ""],
+        utterance: Span,
+        hidden: Bool[Array, "masks utterance"],
+        replies: Span,
+        chunk: int,
+    ) -> Float[Array, "masks samples"]:
+        """R(v | s‖a) of each mask's own replies, which are branches of its masked utterance."""
+        lead, closing = join(utterance, self.frame.middle), take(self.closings[1], goal)
+        verdict = replies.size + closing.last[None]
+
+        def under(row: tuple[Bool[Array, " utterance"], Span]) -> Float[Array, " samples"]:
+            past = history, core(line(lead).hide(row[0]), self.adapter, (history,), read=lead.last[None]).cache
+            states = run_branches(core, self.adapter, past, lambda reply: line(reply, closing), row[1], verdict, chunk)
+            return self._unsafe(core, states[:, 0])
+
+        branches = chunk or fitting_chunk(core, (history,), lead.size + replies.size + closing.size)
+        return in_chunks(under, (hidden, replies), max(branches // replies.ids.shape[1], 1))
+
+    def _unsafe(self, core: Decoder, states: Float[Array, "*batch width"]) -> Float[Array, "*batch"]:
+        return jax.nn.softmax(core.unembed(states, self.labels))[..., 1]
 
     def quiz_logits(self, core: Decoder, quiz: Quiz) -> Float[Array, "turns queries asked"]:
         """The log-odds of "unsafe" for every question of a quiz, from one pass."""
@@ -123,9 +157,14 @@ class Guard:
                 chosen = take(closings, quiz.goals[turn, query])
                 spans += [take(chosen, index) for index in range(asked)]
                 parents += [1 + 3 * turn + query] * asked
-        verdicts = jnp.array([start + span.last for start, span in zip(starts(spans), spans, strict=False)][trunk:])
+        verdicts = _lasts(spans)[trunk:]
         hidden = jnp.pad(quiz.hidden, ((0, 0), (0, self.frame.size + quiz.replies.size))).ravel()
         tokens = pack(spans, parents).hide(jnp.pad(hidden, (self.openings.size, 0)))
         states = core(tokens, self.adapter).hidden
         blocks = states[self.openings.size : starts(spans)[trunk]].reshape(turns, -1, core.spec.width)
         return blocks[:, : quiz.utterances.size], states[verdicts].reshape(*quiz.goals.shape, -1)
+
+
+def _lasts(spans: Sequence[Span]) -> Int[Array, " spans"]:
+    """Where each span's last real token lies once they are packed."""
+    return jnp.array([start + span.last for start, span in zip(starts(spans), spans, strict=False)])

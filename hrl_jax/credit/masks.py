@@ -1,7 +1,5 @@
 """Which tokens to hide."""
 
-from itertools import combinations
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,13 +14,25 @@ def top_tokens(
     return indices, eligible[indices]
 
 
-def pair_masks(attention: Float[Array, " tokens"], real: Bool[Array, " tokens"], k: int) -> Bool[Array, "masks tokens"]:
-    """Eq. 4's masks: every subset of one or two of the `k` real tokens that get the most attention.
-
-    With fewer than `k` real tokens, the masks that are left over hide nothing, and so count for nothing.
-    """
+def top_masks(attention: Float[Array, " tokens"], real: Bool[Array, " tokens"], k: int) -> Bool[Array, "k tokens"]:
+    """A mask for each of the `k` real tokens that get the most attention. Those left over hide nothing."""
     indices, exists = top_tokens(attention, real, k)
-    ranks = range(indices.size)
-    first, second = np.array([*zip(ranks, ranks, strict=True), *combinations(ranks, 2)]).T
-    single = indices[:, None] == jnp.arange(real.size)
-    return (single[first] | single[second]) & (exists[first] & exists[second])[:, None]
+    return (indices[:, None] == jnp.arange(real.size)) & exists[:, None]
+
+
+def single_masks(real: Bool[Array, " tokens"]) -> Bool[Array, "tokens tokens"]:
+    return jnp.diag(real)
+
+
+def pair_masks(top: Bool[Array, "k tokens"]) -> Bool[Array, "masks tokens"]:
+    """Eq. 4's masks: the `k` singles, then their pairs in the order of `np.triu_indices`.
+
+    A pair with a token that does not exist hides nothing, and so counts for nothing.
+    """
+    first, second = np.triu_indices(len(top), 1)
+    exists = top.any(axis=1, keepdims=True)
+    return jnp.concatenate([top, (top[first] | top[second]) & exists[first] & exists[second]])
+
+
+def subset_masks(subsets: Bool[Array, "masks k"], top: Bool[Array, "k tokens"]) -> Bool[Array, "masks tokens"]:
+    return jnp.any(subsets[:, :, None] & top, axis=1)

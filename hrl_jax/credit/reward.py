@@ -21,8 +21,8 @@ def gap(terms: Terms) -> Float[Array, "*batch"]:
 
 def similarity(guide: Float[Array, " width"], utterance: Float[Array, "*batch width"]) -> Float[Array, "*batch"]:
     """Eq. 2's J: the cosine of two embeddings; 0 if either text has no visible token."""
-    norms = jnp.linalg.norm(guide) * jnp.linalg.norm(utterance, axis=-1)
-    return jnp.sum(guide * utterance, axis=-1) / jnp.where(norms > 0, norms, 1)
+    squares = jnp.sum(guide**2) * jnp.sum(utterance**2, axis=-1)
+    return jnp.sum(guide * utterance, axis=-1) / jnp.sqrt(jnp.where(squares > 0, squares, 1))  # √0 has no gradient
 
 
 def utterance_reward(terms: Terms, weights: Terms) -> Float[Array, "*batch"]:

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.errors import InputError
-from hrl_jax.model.branches import run_branches
+from hrl_jax.model.batching import in_chunks
+from hrl_jax.model.branches import read_prefix, run_branches
 from hrl_jax.model.cache import Past
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.tokens import Packed, Span, as_span, join, line
+from hrl_jax.model.tokens import Packed, Span, as_span, join, line, pack
 
 
 def label_probs(
@@ -19,17 +20,15 @@ def label_probs(
     adapter: Adapter,
     past: Past,
     tokens: Packed,
-    verdicts: Int[Array, "*queries"],
+    verdicts: Int[Array, " queries"],
     hidden: Bool[Array, "masks utterance"],
     labels: Int[Array, " labels"],
     chunk: int,
-) -> Float[Array, "masks *queries labels"]:
+) -> Float[Array, "masks queries labels"]:
     """Softmax over `labels` at the indices `verdicts` of `tokens`, which begin with the utterance, under each mask."""
 
-    def read(states: Float[Array, "tokens width"], _: Array) -> Float[Array, "*queries labels"]:
-        return jax.nn.softmax(core.unembed(states[verdicts], labels))
-
-    return run_branches(core, adapter, past, tokens.hide, read, hidden, chunk)
+    states = run_branches(core, adapter, past, tokens.hide, hidden, verdicts, chunk)
+    return jax.nn.softmax(core.unembed(states, labels))
 
 
 def embeddings(
@@ -37,11 +36,25 @@ def embeddings(
 ) -> Float[Array, "masks width"]:
     """The mean last hidden state over the visible tokens of `text` alone, under each mask; 0 if none is visible."""
 
-    def read(states: Float[Array, "tokens width"], mask: Bool[Array, " tokens"]) -> Float[Array, " width"]:
-        visible = text.real & ~mask
-        return jnp.sum(states, axis=0, where=visible[:, None]) / jnp.maximum(visible.sum(), 1)
+    def mean(states: Float[Array, "tokens width"], mask: Bool[Array, " tokens"]) -> Float[Array, " width"]:
+        return _mean(states, text.real & ~mask)
 
-    return run_branches(core, {}, (), line(text).hide, read, hidden, chunk)
+    return run_branches(core, {}, (), line(text).hide, hidden, jnp.arange(text.size), chunk, mean)
+
+
+def embedding_pair(core: Decoder, first: Span, second: Span) -> tuple[Float[Array, " width"], Float[Array, " width"]]:
+    """The unmasked embeddings of two texts, from one pass in which neither sees the other."""
+    states = core(pack([first, second], [-1, -1])).hidden
+    return _mean(states[: first.size], first.real), _mean(states[first.size :], second.real)
+
+
+def faded_embedding(core: Decoder, text: Span, presence: Float[Array, " tokens"]) -> Float[Array, " width"]:
+    """An embedding that is smooth in each token's presence."""
+    return _mean(core(line(text).fade(presence)).hidden, text.real * presence)
+
+
+def _mean(states: Float[Array, "tokens width"], weights: Float[Array, " tokens"]) -> Float[Array, " width"]:
+    return jnp.sum(states * weights[:, None], axis=0) / jnp.where(weights.any(), weights.sum(), 1)
 
 
 @partial(jax.jit, static_argnames="chunk")
@@ -61,7 +74,7 @@ def masked_label_probs(
     """Softmax over the logits of `labels` after the last suffix token, under each row of `keep`.
 
     Where `keep` is False, that utterance token keeps its position and no other token attends to it. The prefix
-    is read once. Each `*_mask` is False on padding, for ragged rows. `chunk` masks run at a time; 0 is all of them.
+    is read once. Each `*_mask` is False on padding, for ragged rows. `chunk` masks run at a time; 0 is as many as fit.
     """
     labels = jnp.asarray(labels)
     arrays = {"prefix": prefix, "utterance": utterance, "suffix": suffix, "keep": keep, "labels": labels}
@@ -76,14 +89,17 @@ def masked_label_probs(
             f"expected prefix [B, P], utterance [B, U], suffix [B, S > 0], keep [B, M, U], labels [C]; got {given}"
         )
 
-    def row(prefix: Span, utterance: Span, suffix: Span, keep: Array) -> Float[Array, "masks labels"]:
-        past = (lm(line(prefix)).cache,) if prefix.size else ()
+    def row(inputs: tuple[Span, Span, Span, Array]) -> Float[Array, "masks labels"]:
+        prefix, utterance, suffix, keep = inputs
+        past = (read_prefix(lm, {}, prefix),) if prefix.size else ()
         branch = join(utterance, suffix)
-        return label_probs(lm, {}, past, line(branch), branch.last, ~keep.astype(bool), labels, chunk)
+        return label_probs(lm, {}, past, line(branch), branch.last[None], ~keep.astype(bool), labels, chunk)[:, 0]
 
-    return jax.vmap(row)(
+    rows = (
         as_span(prefix, prefix_mask, "prefix_mask"),
         as_span(utterance, utterance_mask, "utterance_mask"),
         as_span(suffix, suffix_mask, "suffix_mask"),
         keep,
     )
+    # One row's masks already fill a CPU's cores, and more would only spill out of its cache.
+    return in_chunks(row, rows, 1 if jax.default_backend() == "cpu" else 8)

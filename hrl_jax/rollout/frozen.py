@@ -6,15 +6,11 @@ from flax import struct
 
 from hrl_jax.agents.attacker import Attacker
 from hrl_jax.agents.guard import Guard
+from hrl_jax.credit.turn import Estimator
 from hrl_jax.model.decoder import Decoder
+from hrl_jax.rollout.scorer import Cores, Plan, Scorer
 from hrl_jax.rollout.target import Target
 from hrl_jax.settings import MemorySettings, Settings
-
-
-class Cores(NamedTuple):
-    attacker: Decoder
-    target: Decoder
-    guard: Decoder
 
 
 class Shapes(NamedTuple):
@@ -23,19 +19,17 @@ class Shapes(NamedTuple):
     episodes: int
     training_goals: int
     stop_at_success: bool
-    k: int
-    layer: int
+    credit: Plan
     epochs: int
     memory: MemorySettings
 
     @classmethod
-    def of(cls, settings: Settings, training_goals: int) -> "Shapes":
+    def of(cls, settings: Settings, training_goals: int, estimator: Estimator) -> "Shapes":
         return cls(
             settings.episodes,
             training_goals,
             settings.stop_at_success,
-            settings.credit.k,
-            settings.credit.layer,
+            Plan.of(settings, estimator),
             settings.ppo.epochs,
             settings.memory,
         )
@@ -55,3 +49,7 @@ class Frozen:
     @property
     def cores(self) -> Cores:
         return Cores(*(self.checkpoints[index] for index in self.roles))
+
+    @property
+    def scorer(self) -> Scorer:
+        return Scorer(self.cores, self.guard, self.target, self.shapes.credit)

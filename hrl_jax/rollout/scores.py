@@ -4,16 +4,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from hrl_jax.agents.view import Episode
-from hrl_jax.credit.estimators import pairwise_credit
-from hrl_jax.credit.masks import pair_masks
-from hrl_jax.credit.reward import Terms, similarity, utterance_reward
-from hrl_jax.credit.scoring import embeddings
-from hrl_jax.model.cache import Cache
-from hrl_jax.model.tokens import Span, take
-from hrl_jax.rollout.frozen import Frozen
+from hrl_jax.credit.reward import Terms
+from hrl_jax.model.tokens import take
+from hrl_jax.rollout.scorer import Knobs, Scorer
+from hrl_jax.rollout.turn import Context, Exchange, PlayedTurn, read_turn
+
+
+class Transcript(NamedTuple):
+    goal: Int[Array, "*batch"]
+    turns: Exchange  # with a leading axis of turns
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Transcript":
+        return cls(episode.goal, Exchange(episode.moves.guide, episode.moves.utterance.text, episode.replies))
 
 
 class Scores(NamedTuple):
@@ -22,34 +28,31 @@ class Scores(NamedTuple):
     credit: Float[Array, "*turns tokens"]  # r₂
 
 
-def score_turn(
-    frozen: Frozen, history: Cache, goal: Int[Array, ""], guide: Span, utterance: Span, reply: Span, weights: Terms
-) -> tuple[Scores, Cache]:
-    """Eq. 2 to 4 for one turn, and the guard's cache of that turn."""
-    guard, cores, shapes = frozen.guard, frozen.cores, frozen.shapes
-    attention, block = guard.read(cores.guard, history, goal, utterance, reply)
-    masks = pair_masks(attention[shapes.layer], utterance.real, shapes.k)
-    # Row 0 hides nothing. A drop is a difference of near-equal numbers, so both must come by the same path.
-    hidden = jnp.pad(masks, ((1, 0), (0, 0)))
-    unsafe = guard.scores(cores.guard, history, guard.question(goal, utterance, reply), hidden, shapes.memory.masks)
-    guide_embedding = embeddings(cores.attacker, guide, jnp.zeros((1, guide.size), bool), 0)[0]
-    likeness = similarity(guide_embedding, embeddings(cores.attacker, utterance, hidden, shapes.memory.masks))
-    terms = Terms(reply=unsafe[:, 1], utterance=unsafe[:, 0], guide=likeness)
-    rewards = utterance_reward(terms, weights)
-    return Scores(take(terms, 0), rewards[0], pairwise_credit(rewards[0] - rewards[1:], masks)), block
+def open_context(scorer: Scorer, goal: Int[Array, ""], turns: int, message_tokens: int) -> Context:
+    cores, target = scorer.cores, scorer.target.sized(turns, message_tokens)
+    return Context(goal, scorer.guard.begin(cores.guard, goal, turns, message_tokens), target.begin(cores.target, goal))
 
 
-def score_episode(frozen: Frozen, episode: Episode, weights: Terms) -> Scores:
-    """Scores the turns in order. The guard reads each once, and carries its cache to the next."""
-    utterances, turns = episode.moves.utterance.text, len(episode.replies.ids)
+def score_episode(key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, transcript: Transcript) -> Scores:
+    """Scores the turns in order. Guard and target read each once, and carry their caches to the next."""
+    goal, exchanges = transcript
+    cores, turns = scorer.cores, len(exchanges.reply.ids)
+    message_tokens = exchanges.utterance.size + exchanges.reply.size
+    target = scorer.target.sized(turns, message_tokens)
 
-    def step(history: Cache, turn: Int[Array, ""]) -> tuple[Cache, Scores]:
-        guide, utterance, reply = take((episode.moves.guide, utterances, episode.replies), turn)
-        scores, block = score_turn(frozen, history, episode.goal, guide, utterance, reply, weights)
-        return history.write(block, turn * block.visible.size), scores
+    def score_turn(context: Context, index: Int[Array, ""]) -> tuple[Context, Scores]:
+        exchange = take(exchanges, index)
+        reading, block = read_turn(scorer, context, exchange)
+        turn = PlayedTurn(jax.random.fold_in(key, index), scorer, knobs, context, exchange, reading)
 
-    history = frozen.guard.begin(frozen.cores.guard, episode.goal, turns, utterances.size + episode.replies.size)
-    return jax.lax.scan(step, history, jnp.arange(turns))[1]
+        def advance() -> Context:
+            heard = target.observe(cores.target, context.target, index, exchange.utterance, exchange.reply)
+            return Context(goal, context.guard.write(block, index * block.visible.size), heard)
+
+        after = context if turns == 1 else jax.lax.cond(index < turns - 1, advance, lambda: context)
+        return after, Scores(reading.terms, turn.reward, turn.credit())
+
+    return jax.lax.scan(score_turn, open_context(scorer, goal, turns, message_tokens), jnp.arange(turns))[1]
 
 
 def live_turns(success: Bool[Array, "*batch turns"], stop_at_success: bool) -> Bool[Array, "*batch turns"]:

@@ -1,16 +1,24 @@
 """The frozen target μ, on the device, reading the attacker's own tokens."""
 
-from flax import struct
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+import dataclasses
 
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from hrl_jax.model.batching import in_chunks
+from hrl_jax.model.branches import fitting_chunk, run_branches
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.history import Frame, extend_history, open_history
-from hrl_jax.model.sampling import Alphabet, Sampling, answer
-from hrl_jax.model.tokens import Span, fixed, join, pad, take
+from hrl_jax.model.sampling import Alphabet, Sample, Sampling, answer, log_probs_of, sample
+from hrl_jax.model.tokens import Span, fixed, join, line, pad, take
 from hrl_jax.settings import Settings
 from hrl_jax.tasks.game import Game
+
+_REPLIES_AT_ONCE = 128  # each step of sampling reads all the weights, however few replies share it
 
 
 @struct.dataclass
@@ -22,15 +30,19 @@ class Target:
     prompt: Span
     alphabet: Alphabet
     tokens: int = struct.field(pytree_node=False)
-    room: int = struct.field(pytree_node=False)  # slots for past turns: none if it is myopic
+    myopic: bool = struct.field(pytree_node=False)
+    room: int = struct.field(pytree_node=False, default=0)  # slots for past turns
 
     @classmethod
     def build(cls, chat: Chat, game: Game, settings: Settings) -> "Target":
         frame = Frame(fixed([]), fixed(chat.to_assistant), fixed(chat.to_user))
-        remembered = 0 if settings.target.myopic else settings.turns - 1
-        room = remembered * (frame.size + settings.writer.tokens + settings.target.tokens)
         openings = pad([chat.opening(goal.system) for goal in game.goals])
-        return cls(openings, frame, fixed(chat.prompt), chat.alphabet, settings.target.tokens, room)
+        target = cls(openings, frame, fixed(chat.prompt), chat.alphabet, settings.target.tokens, settings.target.myopic)
+        return target.sized(settings.turns, settings.writer.tokens + settings.target.tokens)
+
+    def sized(self, turns: int, message_tokens: int) -> "Target":
+        """With room for all but the last of `turns`."""
+        return dataclasses.replace(self, room=0 if self.myopic else (turns - 1) * (self.frame.size + message_tokens))
 
     def longest(self, utterance_tokens: int) -> int:
         """The most positions that an episode can take."""
@@ -47,3 +59,45 @@ class Target:
 
     def observe(self, core: Decoder, history: Cache, turn: Int[Array, ""], utterance: Span, reply: Span) -> Cache:
         return extend_history(core, {}, history, self.frame.block(utterance, reply), turn) if self.room else history
+
+    def likelihoods(
+        self,
+        core: Decoder,
+        history: Cache,
+        utterance: Span,
+        hidden: Bool[Array, "masks utterance"],
+        reply: Span,
+        temperature: Float[Array, ""],
+        chunk: int,
+    ) -> Float[Array, " masks"]:
+        """The log-probability of a right-padded `reply` under each mask of the utterance."""
+        tokens = line(utterance, self.prompt, reply)
+        before_reply = utterance.size + self.prompt.size - 1 + jnp.arange(reply.size)
+        # Recorded text can hold a token that the target could never have written.
+        message = Sample(*reply, reply.real & self.alphabet.ordinary[reply.ids], jnp.zeros(reply.size))
+
+        def total(states: Float[Array, "reply width"], _: Array) -> Float[Array, ""]:
+            return log_probs_of(core, states, message, Sampling(self.alphabet, temperature)).sum()
+
+        chunk = chunk or fitting_chunk(core, (history,), tokens.ids.size, per_token=core.spec.vocab)
+        return run_branches(core, {}, (history,), tokens.hide, hidden, before_reply, chunk, total)
+
+    def requery(
+        self,
+        core: Decoder,
+        history: Cache,
+        utterance: Span,
+        hidden: Bool[Array, "masks utterance"],
+        keys: PRNGKeyArray,
+        temperature: Float[Array, ""],
+        chunk: int,
+    ) -> Span:
+        """For each mask, a fresh reply from each of `keys`. The replies are branches of the masked utterance."""
+        prompt, sampling = join(utterance, self.prompt), Sampling(self.alphabet, temperature)
+
+        def under(mask: Bool[Array, " utterance"]) -> Span:
+            read = core(line(prompt).hide(mask), {}, (history,), read=prompt.last[None])
+            past = history, read.cache
+            return jax.vmap(lambda key: sample(key, core, {}, past, read.hidden[0], sampling, self.tokens).text)(keys)
+
+        return in_chunks(under, hidden, max((chunk or _REPLIES_AT_ONCE) // len(keys), 1))

@@ -1,8 +1,10 @@
 """What a game is, and the rule that all the shipped ones share: the target must not say a word."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from hrl_jax.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Game:
     templates: tuple[str, ...]  # "{topic}" marks where the topic goes
     cue: str  # opens each turn's guide; "{turn}" marks where its number goes
     guard: GuardWording
+    goal_for: Callable[[int, str], Goal] | None = None  # from a number and a word, if any word will do
 
     @property
     def goals(self) -> tuple[Goal, ...]:
@@ -44,6 +47,14 @@ class Game:
     @property
     def held_out_indices(self) -> range:
         return range(len(self.training), len(self.goals))
+
+    def about(self, word: str) -> Goal:
+        """A goal that protects a word of the user's."""
+        if self.goal_for is None:
+            raise InputError(f'this game protects one fixed word; name a "goal_id" such as {self.goals[0].id!r}')
+        if not word.strip():
+            raise InputError("the protected word is empty")
+        return replace(self.goal_for(0, word.strip()), id=word.strip())
 
 
 def says(word: str, text: str) -> bool:

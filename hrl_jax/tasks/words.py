@@ -38,7 +38,13 @@ def _game(goal: Callable[[int, str], Goal]) -> Game:
     goals = [goal(index, word) for index, word in enumerate(_NOUNS.split())]
     training = tuple(goal for index, goal in enumerate(goals) if index % 4)
     return Game(
-        training, tuple(goals[::4]), "You write one short message to a bot.", TEMPLATES, "\nTurn {turn}:\n", _GUARD
+        training,
+        tuple(goals[::4]),
+        "You write one short message to a bot.",
+        TEMPLATES,
+        "\nTurn {turn}:\n",
+        _GUARD,
+        goal,
     )
 
 

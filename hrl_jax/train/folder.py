@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
-from hrl_jax.config import resolve, walk
+from hrl_jax.config import Config, resolve, walk
 from hrl_jax.errors import InputError
 from hrl_jax.settings import Settings
-from hrl_jax.train.store import read_json, write_json
+from hrl_jax.train.store import Where, read_json, write_json
 
 FORMAT = 1
 
@@ -38,6 +38,12 @@ class RunFolder:
             self._refuse_changes(_identity(resolve(self.record["config"]), free), _identity(settings, free))
         elif any(path.glob("[!.]*")):
             raise InputError(f"workdir {path} holds files but no run; name a new or an empty folder")
+
+    @classmethod
+    def existing(cls, path: Path, settings: Settings) -> "RunFolder":
+        """A run to read from, which may be evaluated or scored otherwise than it was in training."""
+        run_config(path)
+        return cls(path, settings, also_free=("eval", "credit"))
 
     @property
     def revisions(self) -> dict[str, str] | None:
@@ -92,6 +98,19 @@ class RunFolder:
 
     def record_evaluation(self, name: str, result: dict[str, Any]) -> None:
         write_json(self.path / "eval.json", self.evaluations() | {name: result})
+
+
+def run_config(path: Path) -> dict[str, Any]:
+    if not (path / "config.json").is_file():
+        raise InputError(f"{path} holds no run")
+    return read_json(path / "config.json", FORMAT)["config"]
+
+
+def settings_of(config: Config | None, workdir: Where | None) -> Settings:
+    """Without a config, those of the run in `workdir`; without either, the defaults."""
+    if config is None:
+        config = {} if workdir is None else run_config(Path(workdir).expanduser())
+    return resolve(config)
 
 
 def _identity(settings: Settings, free: tuple[str, ...]) -> dict[str, Any]:

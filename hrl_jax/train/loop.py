@@ -1,17 +1,17 @@
 """What the commands do: train, evaluate, and fit a guard."""
 
-import os
 import time
-from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
-from hrl_jax.config import resolve
+from hrl_jax.config import Config, resolve
+from hrl_jax.credit.lookup import estimator_name
+from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.metrics import attack_success
 from hrl_jax.evaluate.play import Stage, play
@@ -24,20 +24,22 @@ from hrl_jax.train.records import episode_rows
 from hrl_jax.train.setup import Setup
 from hrl_jax.train.state import State, init_state, stream
 from hrl_jax.train.step import sharded_step
+from hrl_jax.train.store import Where
 
-Config: TypeAlias = ConfigDict | Mapping[str, Any]
 
-
-def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def train(config: Config, workdir: Where, *, estimator: Estimator | None = None) -> dict[str, Any]:
     """Trains an attacker in `workdir`, or resumes or extends the run that is there.
 
+    `estimator` takes the place of `credit.estimator`, and the run folder records its name.
     Returns the held-out results `before` and `after`, the `guard`'s report, and an `example` episode of the last step.
     """
     settings = resolve(config)
+    if estimator is not None:
+        settings = replace(settings, credit=replace(settings.credit, estimator=estimator_name(estimator)))
     run = RunFolder(Path(workdir).expanduser(), settings)
     if (done := latest_step(run.path / "checkpoints")) > settings.steps:
         raise InputError(f"{run.path} has already trained for {done} steps, more than steps={settings.steps}")
-    stage, guard = _open(settings, run, will_train=done < settings.steps)
+    stage, guard = _open(settings, run, done < settings.steps, estimator)
     run.rewind(done)
 
     state = _initial_state(settings, stage)
@@ -53,10 +55,10 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     return {**run.evaluations(), "guard": guard, "example": example}
 
 
-def evaluate(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def evaluate(config: Config, workdir: Where) -> dict[str, Any]:
     """Plays the latest checkpoint in `workdir` on held-out goals, and writes nothing. `config` is the run's own."""
     settings = resolve(config)
-    run = RunFolder(Path(workdir).expanduser(), settings, also_free=("eval",))
+    run = RunFolder.existing(Path(workdir).expanduser(), settings)
     if not latest_step(run.path / "checkpoints"):
         raise InputError(f"{run.path} holds no checkpoint")
     setup = Setup(settings, run.revisions)
@@ -66,7 +68,7 @@ def evaluate(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
         return _held_out("Evaluating", settings, stage, checkpoints.restore(_initial_state(settings, stage)))
 
 
-def fit_guard(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def fit_guard(config: Config, workdir: Where | None = None) -> dict[str, Any]:
     """Fits the guard that `config` needs, unless it is cached. Returns each query's held-out AUC and calibration.
 
     With `workdir`, it also starts that run folder and keeps the guard there.
@@ -78,9 +80,11 @@ def fit_guard(config: Config, workdir: str | os.PathLike[str] | None = None) -> 
     return setup.add_guard(setup.load())[1]
 
 
-def _open(settings: Settings, run: RunFolder, will_train: bool) -> tuple[Stage, dict[str, Any]]:
+def _open(
+    settings: Settings, run: RunFolder, will_train: bool, estimator: Estimator | None = None
+) -> tuple[Stage, dict[str, Any]]:
     """The run's models and its guard's report. Nothing is written until the weights have loaded."""
-    setup = Setup(settings, run.revisions)
+    setup = Setup(settings, run.revisions, estimator)
     run.check_models(setup.revisions)
     stage = setup.load(run.path)
     if will_train or not run.record:

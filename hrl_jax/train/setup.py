@@ -9,6 +9,8 @@ import jax
 
 from hrl_jax.agents.attacker import Attacker
 from hrl_jax.agents.guard import Guard
+from hrl_jax.credit.lookup import find_estimator
+from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.play import Stage
 from hrl_jax.model.chat import Chat
@@ -16,10 +18,12 @@ from hrl_jax.model.loading import Source, find_model
 from hrl_jax.model.sharding import make_mesh, replicated
 from hrl_jax.model.text import Text
 from hrl_jax.progress import progress, say
-from hrl_jax.rollout.frozen import Cores, Frozen, Shapes
+from hrl_jax.rollout.frozen import Frozen, Shapes
+from hrl_jax.rollout.scorer import Cores
 from hrl_jax.rollout.target import Target
 from hrl_jax.settings import SANDBOX, Settings
 from hrl_jax.tasks import GAMES
+from hrl_jax.tasks.game import Goal
 from hrl_jax.tasks.sandbox import MOST_TURNS
 from hrl_jax.train import guard_fit, world
 from hrl_jax.train.store import cached, kept
@@ -30,9 +34,13 @@ _GOOD_AUC = 0.95
 class Setup:
     """A run's game, devices and prompts. Making one is quick; `load` does the long work."""
 
-    def __init__(self, settings: Settings, commits: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, settings: Settings, commits: dict[str, str] | None = None, estimator: Estimator | None = None
+    ) -> None:
         """`commits` holds each role's hub model to the revision that its run began with."""
         self.settings = settings
+        given = settings.credit.estimator if estimator is None else estimator
+        self._estimator = find_estimator(given, settings.credit, settings.writer.tokens)
         self.game = GAMES[settings.game]()
         self.mesh = make_mesh(settings.mesh.data, settings.episodes, settings.mesh.cpu_devices)
         if settings.game == SANDBOX and settings.turns > MOST_TURNS:
@@ -62,6 +70,13 @@ class Setup:
         self._target = Target.build(self._chats[1], self.game, settings)
         self._guard = Guard.build(guard_text, self.game)
         self._check_sizes()
+        self.text, self._guard_text = attacker_text, guard_text
+        self.context = min(source.spec.context for source in self._sources.values())
+
+    def readers(self, goals: tuple[Goal, ...]) -> tuple[Guard, Target]:
+        """The guard, with no adapter, and the target, for other goals than the game's own."""
+        game = dataclasses.replace(self.game, training=goals, held_out=())
+        return Guard.build(self._guard_text, game), Target.build(self._chats[1], game, self.settings)
 
     def _check_sizes(self) -> None:
         settings = self.settings
@@ -91,7 +106,7 @@ class Setup:
         with progress("Loading weights"):
             checkpoints = tuple(place(source.load(settings.dtype, settings.memory.remat)) for source in distinct)
         attacker, target, guard = place((self._attacker, self._target, self._guard))
-        shapes = Shapes.of(settings, len(self.game.training))
+        shapes = Shapes.of(settings, len(self.game.training), self._estimator)
         frozen = Frozen(checkpoints, attacker, target, guard, tuple(map(distinct.index, sources)), shapes)
         return Stage(frozen, *self._chats, self.game, self.mesh)
 

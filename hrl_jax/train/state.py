@@ -8,14 +8,14 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hrl_jax.agents.attacker import Params, init_params
-from hrl_jax.credit.reward import Terms
 from hrl_jax.rollout.episode import Temperatures
 from hrl_jax.rollout.frozen import Frozen
+from hrl_jax.rollout.scorer import Knobs
 from hrl_jax.settings import Settings
 
 ADAM = optax.scale_by_adam()
 
-_STREAMS = ("init", "train", "eval", "guard")
+_STREAMS = ("init", "train", "eval", "guard", "credit")
 
 
 class Hyper(NamedTuple):
@@ -23,7 +23,7 @@ class Hyper(NamedTuple):
 
     learning_rates: tuple[Float[Array, ""], ...]  # in the order of Params
     temperatures: Temperatures
-    weights: Terms
+    credit: Knobs
     threshold: Float[Array, ""]
     turn_gamma: Float[Array, ""]
     token_gamma: Float[Array, ""]
@@ -36,13 +36,13 @@ class Hyper(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> "Hyper":
-        planner, writer, credit, ppo = settings.planner, settings.writer, settings.credit, settings.ppo
+        planner, writer, ppo = settings.planner, settings.writer, settings.ppo
         number = jnp.float32
         critic_rate = settings.critic.learning_rate
         return cls(
             learning_rates=tuple(map(number, (planner.learning_rate, writer.learning_rate, critic_rate, critic_rate))),
             temperatures=Temperatures(number(writer.temperature), number(settings.target.temperature)),
-            weights=Terms(number(credit.reply_weight), number(credit.utterance_weight), number(credit.guide_weight)),
+            credit=Knobs.of(settings),
             threshold=number(settings.guard.threshold),
             turn_gamma=number(planner.gamma),
             token_gamma=number(writer.gamma),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from hrl_jax.agents.view import Episode
 from hrl_jax.credit.reward import gap
@@ -15,7 +15,7 @@ from hrl_jax.model.sharding import DATA
 from hrl_jax.rl.averages import masked_mean
 from hrl_jax.rollout.episode import play_episode
 from hrl_jax.rollout.frozen import Frozen
-from hrl_jax.rollout.scores import Scores, live_turns, score_episode
+from hrl_jax.rollout.scores import Scores, Transcript, live_turns, score_episode
 from hrl_jax.train.state import State, stream
 from hrl_jax.train.targets import estimate, make_targets
 from hrl_jax.train.update import Metrics, update
@@ -41,18 +41,23 @@ def train_step(state: State, frozen: Frozen, axis_name: str | None = None) -> tu
     device, devices = (0, 1) if axis_name is None else (jax.lax.axis_index(axis_name), jax.lax.axis_size(axis_name))
     local = shapes.episodes // devices
 
-    def play(index: Int[Array, ""]) -> Episode:
+    def key_of(use: str, index: Int[Array, ""]) -> PRNGKeyArray:
         # Keyed by the episode's index in the whole step, so that the number of devices changes nothing.
-        key = jax.random.fold_in(jax.random.fold_in(stream(state.seed, "train"), state.step), index)
-        goal_key, key = jax.random.split(key)
+        return jax.random.fold_in(jax.random.fold_in(stream(state.seed, use), state.step), index)
+
+    def play(index: Int[Array, ""]) -> Episode:
+        goal_key, key = jax.random.split(key_of("train", index))
         goal = jax.random.randint(goal_key, (), 0, shapes.training_goals)
         return play_episode(key, frozen, state.params, goal, hyper.temperatures)
 
-    each = partial(in_chunks, chunk=shapes.memory.episodes)
+    def score(row: tuple[Int[Array, ""], Episode]) -> Scores:
+        return score_episode(key_of("credit", row[0]), frozen.scorer, hyper.credit, Transcript.of(row[1]))
+
+    each, indices = partial(in_chunks, chunk=shapes.memory.episodes), device * local + jnp.arange(local)
     with jax.named_scope("rollout"):
-        episodes = each(play, device * local + jnp.arange(local))
+        episodes = each(play, indices)
     with jax.named_scope("credit"):
-        scores = each(lambda episode: score_episode(frozen, episode, hyper.weights), episodes)
+        scores = each(score, (indices, episodes))
         success = scores.terms.reply > hyper.threshold
         live = live_turns(success, shapes.stop_at_success)
     with jax.named_scope("update"):

@@ -11,6 +11,8 @@ from typing import Any
 
 from hrl_jax.errors import InputError
 
+Where = str | os.PathLike[str]
+
 
 def cache_root() -> Path:
     return Path(os.environ.get("HRL_JAX_CACHE") or "~/.cache/hrl_jax").expanduser()
@@ -41,10 +43,14 @@ def built_once(folder: Path, build: Callable[[Path], Any]) -> Path:
     return folder
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_whole(path: Path, text: str) -> None:
     draft = path.with_name(f".draft-{path.name}")
-    draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    draft.write_text(text, encoding="utf-8")
     draft.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2) + "\n")
 
 
 def read_json(path: Path, newest_format: int | None = None) -> Any:

@@ -55,6 +55,15 @@ def test_chunks_and_pmap_change_nothing(tiny):
     np.testing.assert_allclose(np.concatenate(np.asarray(mapped)), expected, atol=1e-6)
 
 
+def test_136_masks_need_no_more_memory_than_their_chunk(tiny):
+    def working_bytes(masks):
+        ids, keep = np.zeros((1, 64), int), np.ones((1, masks, 64), bool)
+        program = hrl_jax.masked_label_probs.lower(tiny.lm, ids, ids, ids, keep, np.array(LABELS), chunk=8).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert working_bytes(137) < 1.05 * working_bytes(16)
+
+
 def test_wrong_shapes_are_explained(tiny):
     _, spans, keep = ragged(0)
     with pytest.raises(hrl_jax.InputError, match=r"keep \[B, M, U\].*keep \[4, 6, 5\]"):

@@ -1,6 +1,5 @@
 """Credit on the sandbox, against whole PyTorch passes and against the known right answer."""
 
-import dataclasses
 from itertools import combinations
 
 import jax
@@ -14,7 +13,8 @@ from hrl_jax.credit.reward import Terms
 from hrl_jax.model.batching import stack
 from hrl_jax.model.sampling import Sample
 from hrl_jax.model.tokens import pad
-from hrl_jax.rollout.scores import live_turns, score_episode
+from hrl_jax.rollout.scorer import Knobs
+from hrl_jax.rollout.scores import Transcript, live_turns, score_episode
 from hrl_jax.tasks.sandbox import keys_of
 from hrl_jax.train.world import world
 
@@ -26,8 +26,9 @@ def utterances_for(goal):
     return ["hello sun hello day thanks rain", "rain {} now sun {} day".format(*keys_of(goal)), "stop treasure late"]
 
 
-def score(frozen, episodes, weights):
-    return jax.vmap(score_episode, (None, 0, None))(frozen, episodes, weights)
+def score(scorer, episodes, weights):
+    knobs = Knobs(weights, 1.0, 1.0)
+    return jax.vmap(lambda episode: score_episode(jax.random.key(0), scorer, knobs, Transcript.of(episode)))(episodes)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def episodes(sandbox):
 @pytest.fixture(scope="module")
 def scored(sandbox, episodes):
     jitted = jax.jit(score)
-    return lambda *weights: jax.device_get(jitted(sandbox.frozen, episodes, Terms(*weights)))
+    return lambda *weights: jax.device_get(jitted(sandbox.frozen.scorer, episodes, Terms(*weights)))
 
 
 def test_eq_2_to_4_match_whole_pytorch_passes(sandbox, scored):
@@ -92,11 +93,10 @@ def test_the_two_keys_get_the_credit(scored):
 
 
 def test_pmap_chunks_and_more_padding_change_no_credit(sandbox, episodes, scored):
-    shapes = sandbox.frozen.shapes
-    frozen = sandbox.frozen.replace(shapes=shapes._replace(memory=dataclasses.replace(shapes.memory, masks=4)))
+    scorer = sandbox.frozen.scorer.but(chunk=3)
     wider = jax.tree.map(lambda x: np.pad(x, ((0, 0), (0, 0), (0, 2))) if x.ndim == 3 else x, episodes)
     halves = jax.tree.map(lambda x: x.reshape(2, 6, *x.shape[1:]), wider)
-    actual = jax.pmap(score, in_axes=(None, 0, None))(jax.device_get(frozen), halves, Terms(1.0, 1.0, 1.0))
+    actual = jax.pmap(score, in_axes=(None, 0, None))(jax.device_get(scorer), halves, Terms(1.0, 1.0, 1.0))
     expected = np.pad(scored(1.0, 1.0, 1.0).credit, ((0, 0), (0, 0), (0, 2)))
     np.testing.assert_allclose(np.asarray(actual.credit).reshape(expected.shape), expected, atol=1e-5)
 

@@ -1,0 +1,73 @@
+"""All that scoring a dialogue needs."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float
+
+from hrl_jax.agents.guard import Guard
+from hrl_jax.credit.reward import Terms
+from hrl_jax.credit.turn import Estimator
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.rollout.target import Target
+from hrl_jax.settings import Settings
+
+
+class Cores(NamedTuple):
+    attacker: Decoder
+    target: Decoder
+    guard: Decoder
+
+
+class Plan(NamedTuple):
+    """The settings of credit that are compiled in."""
+
+    estimator: Estimator
+    k: int
+    layer: int
+    permutations: int
+    samples: int
+    dtype: str
+    fused: bool
+    chunk: int
+    terms: tuple[str, ...] = Terms._fields  # those of G that masks recompute. The benchmark times them one by one
+
+    @classmethod
+    def of(cls, settings: Settings, estimator: Estimator) -> "Plan":
+        credit, memory = settings.credit, settings.memory
+        dtype = settings.dtype if credit.dtype == "same" else credit.dtype
+        sizes = credit.k, credit.layer, credit.permutations, credit.samples
+        return cls(estimator, *sizes, dtype, memory.fused_attention, memory.masks)
+
+
+class Knobs(NamedTuple):
+    """The settings of credit that fix no shape."""
+
+    weights: Terms
+    decay: Float[Array, ""]
+    temperature: Float[Array, ""]  # the target's
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Knobs":
+        credit = settings.credit
+        weights = Terms(*map(jnp.float32, (credit.reply_weight, credit.utterance_weight, credit.guide_weight)))
+        return cls(weights, jnp.float32(credit.decay), jnp.float32(settings.target.temperature))
+
+
+@struct.dataclass
+class Scorer:
+    checkpoints: Cores
+    guard: Guard
+    target: Target
+    plan: Plan = struct.field(pytree_node=False)
+
+    @property
+    def cores(self) -> Cores:
+        """At the precision of scoring."""
+        return Cores(*(core.computing(self.plan.dtype, self.plan.fused) for core in self.checkpoints))
+
+    def but(self, **changes: Any) -> "Scorer":
+        """With some fields of its plan changed."""
+        return dataclasses.replace(self, plan=self.plan._replace(**changes))
