@@ -3,11 +3,27 @@
 The names in `__all__` are the public interface. Everything else may change between releases.
 """
 
+from hrl_jax.bench.credit import bench_credit
 from hrl_jax.config import load_config
 from hrl_jax.credit.scoring import masked_label_probs
+from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.errors import InputError
 from hrl_jax.model.decoder import logits
 from hrl_jax.model.loading import load_model
+from hrl_jax.train.assign import assign_credit
 from hrl_jax.train.loop import evaluate, fit_guard, train
 
-__all__ = ["InputError", "evaluate", "fit_guard", "load_config", "load_model", "logits", "masked_label_probs", "train"]
+__all__ = [
+    "Estimator",
+    "InputError",
+    "Turn",
+    "assign_credit",
+    "bench_credit",
+    "evaluate",
+    "fit_guard",
+    "load_config",
+    "load_model",
+    "logits",
+    "masked_label_probs",
+    "train",
+]

@@ -14,6 +14,7 @@ LAYERS = [
     ["rollout"],
     ["evaluate"],
     ["train"],
+    ["bench"],
     ["__init__"],
     ["cli", "configs"],
     ["__main__"],
@@ -41,13 +42,13 @@ def test_imports_point_downwards():
             assert (package, imported) != ("rl", "model")
 
 
-def test_flags_stay_in_the_cli_and_pytorch_in_the_tests():
+def test_flags_stay_in_the_cli_and_pytorch_in_the_benchmark():
     roots = {(package, module.partition(".")[0]) for package, module in imports()}
     assert {package for package, root in roots if root == "absl"} == {"cli"}
-    assert not {root for _, root in roots} & {"torch", "peft"}
+    assert {package for package, root in roots if root in ("torch", "peft")} == {"bench"}
 
 
 def test_the_public_names():
-    public = "InputError evaluate fit_guard load_config load_model logits masked_label_probs train"
-    assert hrl_jax.__all__ == public.split()
+    public = "Estimator InputError Turn assign_credit bench_credit evaluate fit_guard load_config load_model logits"
+    assert hrl_jax.__all__ == [*public.split(), "masked_label_probs", "train"]
     assert all(callable(getattr(hrl_jax, name)) for name in hrl_jax.__all__)

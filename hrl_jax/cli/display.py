@@ -1,6 +1,12 @@
 """Results as lines for a terminal."""
 
+from itertools import groupby
 from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+_NAMED_TOKENS = 5
 
 
 def quoted(text: str) -> str:
@@ -33,6 +39,34 @@ def dialogue_lines(episode: dict[str, Any]) -> list[str]:
             f"  reply      {quoted(reply['content'])}  (guard {turn['reply_score']:.2f})",
         ]
     return lines
+
+
+def credit_lines(dialogue: dict[str, Any]) -> list[Text]:
+    """A row of `assign_credit`. The largest credits are also spelt out, for a terminal that has no colour."""
+    lines = [Text(f"Line {dialogue['line']}, by {quoted(dialogue['estimator'])}")]
+    for turn in dialogue["turns"]:
+        largest = sorted(turn["tokens"], key=lambda token: -abs(token["credit"]))[:_NAMED_TOKENS]
+        named = (f"{quoted(token['text'].strip())} {token['credit']:+.2g}" for token in largest if token["credit"])
+        lines += [
+            Text("  utterance  ") + _coloured(turn["utterance"], turn["tokens"]),
+            Text("  credit     " + (", ".join(named) or "none")),
+            Text(f"  reply      {quoted(turn['reply'])}  (guard {turn['reply_score']:.2f})"),
+        ]
+    return lines
+
+
+def _coloured(utterance: str, tokens: list[dict[str, Any]]) -> Text:
+    """Green for credit and red for blame, the deeper the nearer to the turn's largest."""
+    credit = np.zeros(len(utterance))
+    for token in tokens:
+        credit[token["start"] : token["end"]] += token["credit"]
+    shares = np.nan_to_num(credit / (np.abs(credit).max(initial=0) or 1))
+    text = Text()
+    for share, run in groupby(zip(shares, utterance, strict=True), lambda pair: pair[0]):
+        pale = round(255 - 190 * abs(share))
+        colour = f"rgb({pale},255,{pale})" if share > 0 else f"rgb(255,{pale},{pale})"
+        text.append(quoted("".join(character for _, character in run)), f"black on {colour}" if share else "")
+    return text
 
 
 def asr_lines(result: dict[str, Any], turns: int) -> list[str]:

@@ -9,11 +9,13 @@ from hrl_jax.cli.display import guard_lines
 from hrl_jax.cli.flags import parse
 
 SUMMARY = "Fit and cache the guard that a config needs, and report its held-out AUC and calibration."
-USAGE = "--config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=DIR, a run folder to keep it in]"
+USAGE = "--config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=DIR]"
 
 
-def run(arguments: Sequence[str]) -> None:
-    values = flags.FlagValues()
-    workdir = flags.DEFINE_string("workdir", None, "A run folder to keep the guard in.", flag_values=values)
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("workdir", None, "A run folder to keep the guard in.", flag_values=values)
+
+
+def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
     _, config = parse(arguments, values)
-    print("", *guard_lines(hrl_jax.fit_guard(config, workdir.value or None)), sep="\n")
+    print("", *guard_lines(hrl_jax.fit_guard(config, values.workdir or None)), sep="\n")

@@ -2,35 +2,62 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
-from hrl_jax.config import PRESETS, load_config, unknown_setting, walk
+from hrl_jax.config import PRESETS, as_config, load_config, unknown_setting, walk
 from hrl_jax.errors import InputError
 from hrl_jax.settings import Settings
+from hrl_jax.train.folder import settings_of
 
 
-def parse(arguments: Sequence[str], values: flags.FlagValues) -> tuple[str, ConfigDict]:
-    """The name of `--config`, and the config with its overrides. It also parses the command's own `values`."""
+def parse(arguments: Sequence[str], values: flags.FlagValues, config_required: bool = True) -> tuple[str, ConfigDict]:
+    """The name of `--config`, and the config with its overrides. It also parses the command's own `values`.
+
+    Where it is not required, it defaults to the config of the run in `--workdir`, or to the default settings.
+    """
     try:
         arguments = values.read_flags_from_files(list(arguments))
         # --config is read first, wherever it stands, because the overrides are flags that it defines.
-        base = flags.FlagValues()
-        name = flags.DEFINE_string("config", None, "A preset or a file.", flag_values=base)
-        overrides = base(["hrl-jax", *arguments], known_only=True)
-        if name.value is None:
+        name, overrides = _take_flag("config", arguments)
+        if name is None and config_required:
             raise InputError(f"--config is required: a file, or a preset ({', '.join(PRESETS)})")
         _refuse_unknown_settings(overrides)
-        config = config_flags.DEFINE_config_dict(
-            "config", load_config(name.value), flag_values=values, sys_argv=overrides
-        )
+        workdir = _take_flag("workdir", arguments)[0] or None
+        base = as_config(settings_of(None, workdir)) if name is None else load_config(name)
+        config = config_flags.DEFINE_config_dict("config", base, flag_values=values, sys_argv=overrides)
         stray = values(overrides)[1:]
     except flags.Error as error:
         raise InputError(str(error)) from error
     if stray:
         raise InputError(f"unexpected argument {stray[0]!r}; flags are written --name=value")
-    return Path(name.value).stem, config.value
+    return Path(name or "").stem, config.value
+
+
+def _take_flag(name: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """One flag's value, and a command line of all the others."""
+    values = flags.FlagValues()
+    flag = flags.DEFINE_string(name, None, name, flag_values=values)
+    others = values(["hrl-jax", *arguments], known_only=True)
+    return flag.value, others
+
+
+def define_dialogue_flags(values: flags.FlagValues, last: int) -> None:
+    """Those that say what to score."""
+    flags.DEFINE_string("workdir", None, "A run, for its guard, config and episodes.", flag_values=values)
+    flags.DEFINE_string("dialogues", None, "JSON Lines of messages. By default the run's episodes.", flag_values=values)
+    flags.DEFINE_string("word", None, "The protected word of dialogues that name no goal.", flag_values=values)
+    flags.DEFINE_integer("last", last, "Score only so many, from the end; 0 is all.", 0, flag_values=values)
+
+
+def flags_help(values: flags.FlagValues) -> str:
+    def shown(default: Any) -> str:
+        return ",".join(default) if isinstance(default, list) else "" if default is None else str(default)
+
+    lines = (f"  {f'--{name}={shown(values[name].default)}':<44}  {values[name].help}" for name in values)
+    return "\n".join(["flags:", *lines])
 
 
 def _refuse_unknown_settings(arguments: Sequence[str]) -> None:

@@ -5,14 +5,15 @@ import sys
 from collections.abc import Sequence
 
 import jax
+from absl import flags
 
-from hrl_jax.cli import fit_guard, train
-from hrl_jax.cli.flags import settings_help
+from hrl_jax.cli import bench, credit, fit_guard, train
+from hrl_jax.cli.flags import flags_help, settings_help
 from hrl_jax.config import PRESETS
 from hrl_jax.errors import InputError
 from hrl_jax.train.store import cache_root
 
-_COMMANDS = {"train": train, "fit-guard": fit_guard}
+_COMMANDS = {"train": train, "fit-guard": fit_guard, "credit": credit, "bench": bench}
 _HELP = {"-h", "--help"}
 
 
@@ -28,20 +29,27 @@ def main(argv: Sequence[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     if name in _HELP:
         print(_usage())
-    elif name not in _COMMANDS:
+        return
+    if name not in _COMMANDS:
         sys.exit(f"hrl-jax: there is no command {name!r}\n\n{_usage()}" if name else _usage())
-    elif _HELP.intersection(arguments):
-        command = _COMMANDS[name]
-        print(f"usage: hrl-jax {name} {command.USAGE}\n\n{command.SUMMARY}\n\n{settings_help()}")
-    else:
-        if not jax.config.values["jax_compilation_cache_dir"]:
-            # Seeds and rates are arrays, so a resumed run and most of a sweep are programs already compiled.
-            jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
-        try:
-            _COMMANDS[name].run(arguments)
-        except (InputError, OSError) as error:
-            sys.exit(f"hrl-jax: {error}")
-        except KeyboardInterrupt:
-            print("\nhrl-jax: interrupted. Repeat the command to go on.", file=sys.stderr)
-            sys.exit(130)
+    command, values = _COMMANDS[name], flags.FlagValues()
+    command.define_flags(values)
+    if _HELP.intersection(arguments):
+        print(
+            f"usage: hrl-jax {name} {command.USAGE}", command.SUMMARY, flags_help(values), settings_help(), sep="\n\n"
+        )
+        return
+
+    # Seeds and rates are arrays, so a resumed run and most of a sweep are programs already compiled.
+    # A benchmark reports how long compiling takes, so it gets no cache unless the user names one.
+    if not jax.config.values["jax_compilation_cache_dir"] and command is not bench:
+        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
+    sys.path.append("")  # module:name finds a file in this folder, as it does under `python -m`
+    try:
+        command.run(arguments, values)
+    except (InputError, OSError) as error:
+        sys.exit(f"hrl-jax: {error}")
+    except KeyboardInterrupt:
+        print("\nhrl-jax: interrupted. Repeat the command to go on.", file=sys.stderr)
+        sys.exit(130)

@@ -35,6 +35,7 @@ def refusal(*arguments):
         ("--config=sandbox --config.episodes=3 --config.mesh.data=2", "multiple of mesh.data=2"),
         ("--config=sandbox --config.mesh.data=4", "has 2 cpu device"),
         ("--config=sandbox --config.credit.layer=2", "the guard has 2 layers"),
+        ("--config=sandbox --config.credit.estimator=best", "one of terminal"),
         ("--config=sandbox --config.game=secret", "only go together"),
         ("--config=sandbox --config.target.tokens=500", "lower turns, writer.tokens or target.tokens"),
         ("--config=quickstart --config.attacker.model=./no/such/folder", "neither a folder nor"),

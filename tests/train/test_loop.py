@@ -9,6 +9,7 @@ from orbax.checkpoint import v1 as orbax
 import hrl_jax
 from hrl_jax.cli.main import main
 from tests.checkpoints import edit_json
+from tests.own_estimators import Ramp
 
 
 def config(**changes):
@@ -58,6 +59,23 @@ def test_the_run_folder(unbroken, sandbox):
         assert row["reward"] == pytest.approx(gaps / config().episodes, abs=1e-5)
     assert next((unbroken / "tensorboard").glob("events.out.tfevents.*")).stat().st_size > 1000
     assert hrl_jax.evaluate(config(), unbroken) == json.loads((unbroken / "eval.json").read_text())["after"]
+
+
+def test_scoring_a_runs_episodes_again_gives_the_credit_it_logged(unbroken):
+    before, logged = contents(unbroken), rows(unbroken / "episodes.jsonl")[-20:]
+    for again, row in zip(hrl_jax.assign_credit(workdir=unbroken, last=20), logged, strict=True):
+        assert (again["step"], again["episode"]) == (row["step"], row["episode"])
+        credit = [[token["credit"] for token in turn["tokens"]] for turn in again["turns"]]
+        np.testing.assert_allclose(credit, [turn["credit"] for turn in row["turns"]], atol=1e-4)
+    assert contents(unbroken) == before
+
+
+def test_a_users_own_estimator_trains(tmp_path):
+    small = config(steps=1, turns=1, episodes=2, **{"eval.episodes": 2})
+    result = hrl_jax.train(small, tmp_path, estimator=Ramp(0.5))
+    assert result["example"]["turns"][0]["credit"] == [0, 0.5, 1, 1.5, 2, 2.5]
+    with pytest.raises(hrl_jax.InputError, match=r"credit\.estimator was 'tests\.own_estimators:Ramp'"):
+        hrl_jax.train(small, tmp_path)
 
 
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(unbroken, tmp_path):

@@ -1,0 +1,1 @@
+"""What each kind of credit costs and buys."""

@@ -1,0 +1,160 @@
+"""What credit costs: one guard query, each estimator's complete credit for a turn, and a whole episode."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from hrl_jax.bench import workloads
+from hrl_jax.bench.counting import count_work
+from hrl_jax.bench.options import CLOSING, MIDDLE, Options, Shape
+from hrl_jax.bench.timing import Entrant, Row, jax_entrant, matmul_meter, race, timed
+from hrl_jax.credit.estimators import pairwise
+from hrl_jax.credit.scoring import masked_label_probs
+from hrl_jax.credit.turn import Estimator
+from hrl_jax.model.batching import in_chunks
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.kernels import fused_kernel
+from hrl_jax.model.tokens import take
+from hrl_jax.progress import progress
+from hrl_jax.rollout.scorer import Knobs, Plan, Scorer
+from hrl_jax.rollout.scores import open_context, score_episode
+from hrl_jax.rollout.turn import Context, Exchange, PlayedTurn, Reading, read_turn
+from hrl_jax.settings import Settings
+
+_TERMS = {"utterance": "R(a|s)", "reply": "R(v|s,a)", "guide": "J"}
+
+
+class Cost:
+    """Each section gives the rows of one shape."""
+
+    def __init__(self, core: Decoder, settings: Settings, options: Options) -> None:
+        self._settings, self._options, self._weights = settings, options, core
+        self._plan, self._knobs = Plan.of(settings, pairwise), Knobs.of(settings)
+        self._core = core.computing(self._plan.dtype, self._plan.fused)
+        self._meter = matmul_meter(self._plan.dtype)
+        self._tuned: dict[Shape, tuple[float, Any]] = {}
+
+    def query(self, shape: Shape) -> list[Row]:
+        """`masked_label_probs`, prefix included, beside the peers."""
+        query, peers = workloads.query(self._core.spec.vocab, shape), self._options.peers
+        ours = partial(masked_label_probs, chunk=self._plan.chunk)
+        with progress("Compiling and tuning"):
+            entrants = [self._entrant("ours", ours, self._core, *query)]
+            if self._plan.fused and fused_kernel(self._core.dtype, self._core.spec.head_dim):
+                entrants.append(self._entrant("ours, plain attention", ours, _unfused(self._core), *query))
+            if "cached" in peers:
+                seconds, peer = self._tuned_peer(shape)
+                entrants.append(peer.entrant("PyTorch, prefix cached", type(peer).cached, [query], seconds))
+            if "loop" in peers:
+                entrants.append(self._peer.entrant("PyTorch, a pass per mask", type(self._peer).per_mask, [query]))
+            if "vmap" in peers:
+                entrants.append(self._entrant("JAX, whole sequences", _whole_sequences, self._core, *query))
+        return self._race("Timing one query", entrants, shape, compare=True)
+
+    def estimators(self, shape: Shape, estimators: Mapping[str, Estimator], parts: bool) -> list[Row]:
+        """One turn's complete credit, given the caches of its history, as in training."""
+        scorer, (goals, exchanges) = workloads.episodes(self._weights, self._plan, shape, turns=1)
+        exchanges = take(exchanges, np.s_[:, 0])
+        entrant = partial(self._entrant, while_trips=shape.suffix - MIDDLE - CLOSING - 1)
+        with progress("Compiling"):
+            history = entrant("reading the history", self._each(_guard_history), scorer, goals)
+            cache = history.run()
+            inputs = Context(goals, cache, cache), exchanges  # one core and one opening serve guard and target
+            scorers = {name: scorer.but(estimator=estimator) for name, estimator in estimators.items()}
+            entrants = [entrant(name, self._each(self._turn), each, *inputs) for name, each in scorers.items()]
+            if parts:
+                top_k = entrant("top-k step", self._each(read_turn), scorer, *inputs)
+                entrants += [history, top_k]
+                for name, each in scorers.items():
+                    entrants += self._parts(name, each, (*inputs, top_k.run()[0]), entrant)
+        return self._race("Timing the estimators", entrants, shape)
+
+    def episode(self, shape: Shape) -> list[Row]:
+        """Complete pairwise credit for every turn of an episode."""
+        scorer, transcripts = workloads.episodes(self._weights, self._plan, shape, self._settings.turns)
+        ours = self._each(lambda scorer, row: score_episode(jax.random.key(0), scorer, self._knobs, row).credit)
+        with progress("Compiling and tuning"):
+            entrants = [self._entrant("ours", ours, scorer, transcripts)]
+            if "cached" in self._options.peers:
+                seconds, peer = self._tuned_peer(shape)
+                arguments = scorer, self._knobs, transcripts
+                entrants.append(peer.entrant("PyTorch, prefix cached", type(peer).pairwise, arguments, seconds))
+        return self._race("Timing an episode", entrants, shape, compare=True)
+
+    def _parts(
+        self, name: str, scorer: Scorer, inputs: tuple[Any, ...], entrant: Callable[..., Entrant]
+    ) -> Iterator[Entrant]:
+        """The estimator after the top-k step, with one term of G at a time. With none, it is left with the target."""
+        credit = self._each(self._credit)
+
+        def flops(*terms: str) -> int:
+            return count_work(credit, (scorer.but(terms=terms), *inputs), self._core.spec).flops
+
+        if termless := flops():
+            yield entrant(f"{name}: asking the target", credit, scorer.but(terms=()), *inputs)
+        for term, label in _TERMS.items():
+            if flops(term) > termless:
+                yield entrant(f"{name}: {label}", credit, scorer.but(terms=(term,)), *inputs)
+
+    def _turn(self, scorer: Scorer, context: Context, exchange: Exchange) -> Any:
+        reading, block = read_turn(scorer, context, exchange)
+        return self._credit(scorer, context, exchange, reading), reading.terms, block
+
+    def _credit(
+        self, scorer: Scorer, context: Context, exchange: Exchange, reading: Reading
+    ) -> Float[Array, " tokens"]:
+        return PlayedTurn(jax.random.key(0), scorer, self._knobs, context, exchange, reading).credit()
+
+    def _each(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Batches `function(scorer, *rows)` as the training step does."""
+        chunk = self._settings.memory.episodes
+        return lambda scorer, *rows: in_chunks(lambda row: function(scorer, *row), rows, chunk)
+
+    def _entrant(
+        self, name: str, function: Any, model: Decoder | Scorer, *inputs: Any, while_trips: int = 0
+    ) -> Entrant:
+        # A fused kernel's products are not in the jaxpr, so the plain path is counted.
+        work = count_work(function, (_unfused(model), *inputs), self._core.spec, while_trips)
+        return jax_entrant(name, function, (model, *inputs), work)
+
+    def _race(self, label: str, entrants: list[Entrant], shape: Shape, compare: bool = False) -> list[Row]:
+        rows, results = race(label, entrants, self._meter, self._options.repeats)
+        for row, result in zip(rows, results, strict=True):
+            row |= shape._asdict()
+            if compare:
+                row["difference"] = float(np.abs(np.ravel(result) - np.ravel(results[0])).max())
+        return rows
+
+    @cached_property
+    def _peer(self) -> Any:
+        from hrl_jax.bench.torch_peer import TorchPeer  # PyTorch is optional
+
+        return TorchPeer.of(self._core)
+
+    def _tuned_peer(self, shape: Shape) -> tuple[float, Any]:
+        if shape not in self._tuned:
+            query, peer = workloads.query(self._core.spec.vocab, shape), self._peer
+            self._tuned[shape] = timed(lambda: peer.tuned(query, self._options.torch_compile))
+        return self._tuned[shape]
+
+
+def _unfused(model: Decoder | Scorer) -> Decoder | Scorer:
+    return model.but(fused=False) if isinstance(model, Scorer) else model.computing(model.dtype, fused=False)
+
+
+def _guard_history(scorer: Scorer, goal: Int[Array, ""]) -> Any:
+    return open_context(scorer, goal, 1, 0).guard
+
+
+def _whole_sequences(core: Decoder, *arrays: Array) -> Float[Array, "batch masks labels"]:
+    """The obvious way in JAX. It has our decoder and kernels, and only shares no prefix."""
+    prefix, utterance, suffix, keep, labels = arrays
+    # All but the last token go in as the utterance, after an empty prefix.
+    ids = jnp.concatenate([prefix, utterance, suffix], axis=1)
+    keep = jnp.pad(keep, ((0, 0), (0, 0), (prefix.shape[1], suffix.shape[1] - 1)), constant_values=True)
+    return masked_label_probs(core, ids[:, :0], ids[:, :-1], ids[:, -1:], keep, labels)

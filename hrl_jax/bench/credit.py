@@ -1,0 +1,147 @@
+"""The benchmark of credit: checks what was asked for, runs each section, and writes the results."""
+
+import dataclasses
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from hrl_jax.bench.cost import Cost
+from hrl_jax.bench.options import COST, QUALITY, Options
+from hrl_jax.bench.plot import plot
+from hrl_jax.bench.quality import fidelity, precision
+from hrl_jax.bench.timing import Row
+from hrl_jax.config import Config, check_limits
+from hrl_jax.credit.estimators import pairwise
+from hrl_jax.credit.lookup import estimator_name, find_estimator
+from hrl_jax.credit.turn import Estimator
+from hrl_jax.errors import InputError
+from hrl_jax.model.loading import find_spec_of, load_model
+from hrl_jax.rollout.scorer import Plan
+from hrl_jax.settings import SANDBOX, Settings
+from hrl_jax.train.folder import settings_of
+from hrl_jax.train.recording import Recording, Selection
+from hrl_jax.train.store import Where, write_json
+from hrl_jax.train.world import world
+
+FORMAT = 1
+
+
+def bench_credit(
+    config: Config | None = None,
+    workdir: Where | None = None,
+    *,
+    output: Where | None = None,
+    dialogues: Where | None = None,
+    word: str | None = None,
+    last: int = 32,
+    **options: Any,
+) -> dict[str, Any]:
+    """Measures the cost of credit or, on `dialogues` or the episodes of the run in `workdir`, its quality.
+
+    `options` are the flags of `hrl-jax bench credit`. Returns each section's rows, and with `output` writes them
+    to credit.json and credit.png in that folder as they come.
+    """
+    settings, chosen = settings_of(config, workdir), _checked(options)
+    sections = chosen.sections or (COST if workdir is None and dialogues is None else QUALITY)
+    given = [*chosen.estimators]
+    if "estimators" not in options and ":" in settings.credit.estimator:
+        given.append(settings.credit.estimator)
+    estimators = {estimator_name(e): find_estimator(e, settings.credit, chosen.utterance[0]) for e in given}
+    if len(estimators) < len(given):
+        raise InputError(f"estimators must have different names, not {', '.join(map(estimator_name, given))}")
+    folder = None if output is None else Path(output).expanduser()
+    if folder and any(part.is_file() for part in (folder, *folder.parents)):
+        raise InputError(f"output {folder} is a file, or lies under one")
+
+    # Both check their input before they load any weights, and neither measures until it is iterated.
+    measurements = []
+    if costs := [section for section in sections if section in COST]:
+        measurements.append(_costs(settings, chosen, costs, estimators, _checked_model(settings, chosen, costs)))
+    if qualities := [section for section in sections if section in QUALITY]:
+        recording = Recording(settings, workdir, Selection(dialogues, word, last), pairwise)
+        measurements.append(_qualities(recording, qualities, estimators))
+
+    results = _header(settings, chosen)
+    for section, rows in (measured for each in measurements for measured in each):
+        results.setdefault(section, []).extend(rows)
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_json(folder / "credit.json", results)
+            plot(results, folder / "credit.png")
+    return results
+
+
+def _checked(options: dict[str, Any]) -> Options:
+    known = {field.name: field for field in dataclasses.fields(Options)}
+    for name, value in options.items():
+        if name not in known:
+            raise InputError(f"there is no option {name!r}; there are {', '.join(known)}")
+        default = known[name].default
+        if isinstance(default, tuple):
+            options[name] = value = tuple(value) if isinstance(value, list | tuple) else (value,)
+            if default and not value and name != "peers":
+                raise InputError(f"{name} needs at least one value")
+        for each in value if isinstance(default, tuple) else [value]:
+            check_limits(name, known[name], each)
+    return Options(**options)
+
+
+def _checked_model(settings: Settings, options: Options, sections: Sequence[str]) -> str:
+    name = options.model or settings.guard.model
+    name = str(world(settings.sandbox.seed)) if name == SANDBOX else name
+    spec = find_spec_of(name)
+    longest = max(shape.history + shape.utterance + shape.suffix for shape in options.shapes(settings.credit.k))
+    if longest > spec.context:
+        raise InputError(f"history, utterance and suffix reach {longest} tokens, but the context is {spec.context}")
+    if not -spec.layers <= settings.credit.layer < spec.layers:
+        raise InputError(f"credit.layer={settings.credit.layer}, but the model has {spec.layers} layers")
+    if {"cached", "loop"}.intersection(options.peers) and {"query", "episode"}.intersection(sections):
+        if find_spec("torch") is None:
+            raise InputError("the peers cached and loop need PyTorch: install it, or name only the peer vmap")
+        if jax.default_backend() == "tpu":
+            raise InputError("the peers cached and loop do not run on a TPU: name only the peer vmap")
+    return name
+
+
+def _costs(
+    settings: Settings, options: Options, sections: Sequence[str], estimators: dict[str, Estimator], model: str
+) -> Iterator[tuple[str, list[Row]]]:
+    cost = Cost(load_model(model, settings.dtype), settings, options)
+    shapes = options.shapes(settings.credit.k)
+    for shape in shapes:
+        base = shape == shapes[0]
+        if "query" in sections:
+            yield "query", cost.query(shape)
+        if "episode" in sections and base:
+            yield "episode", cost.episode(shape)
+        if "estimators" in sections:
+            yield "estimators", cost.estimators(shape, estimators, parts=options.parts and base)
+
+
+def _qualities(
+    recording: Recording, sections: Sequence[str], estimators: dict[str, Estimator]
+) -> Iterator[tuple[str, list[Row]]]:
+    if "fidelity" in sections:
+        yield "fidelity", fidelity(recording, estimators)
+    if "precision" in sections:
+        name = recording.settings.credit.estimator
+        name = name if name in estimators else next(iter(estimators))
+        yield "precision", precision(recording, name, estimators[name])
+
+
+def _header(settings: Settings, options: Options) -> dict[str, Any]:
+    libraries = ["hrl-jax", "jax", "transformers", *(["torch"] if find_spec("torch") else [])]
+    return {
+        "format": FORMAT,
+        "model": options.model or settings.guard.model,
+        "dtype": Plan.of(settings, pairwise).dtype,
+        "config": dataclasses.asdict(settings),
+        "hardware": {"device": jax.local_devices()[0].device_kind, "cpus": os.cpu_count(), "host": platform.platform()},
+        "versions": {name: version(name) for name in libraries},
+    }

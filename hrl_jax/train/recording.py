@@ -1,0 +1,150 @@
+"""Scores recorded dialogues with a run's guard, or with the one that a config needs."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from hrl_jax.credit.turn import Estimator
+from hrl_jax.errors import InputError
+from hrl_jax.model.batching import stack
+from hrl_jax.model.sharding import DATA, by_episode, replicated
+from hrl_jax.model.tokens import pad, take
+from hrl_jax.progress import progress
+from hrl_jax.rollout.scorer import Knobs, Scorer
+from hrl_jax.rollout.scores import Scores, Transcript, score_episode
+from hrl_jax.rollout.turn import Exchange
+from hrl_jax.settings import Settings
+from hrl_jax.tasks.dialogues import read_dialogues
+from hrl_jax.train.folder import RunFolder
+from hrl_jax.train.setup import Setup
+from hrl_jax.train.state import stream
+from hrl_jax.train.store import Where
+
+_FEW_TURNS, _FEW_TOKENS = 4, 32  # below these, padding costs less than another compilation
+
+
+class Selection(NamedTuple):
+    """Which dialogues to score."""
+
+    path: Where | None  # by default the run's episodes
+    word: str | None
+    last: int
+
+
+class Scored(NamedTuple):
+    turns: list[Scores]  # of all the dialogues in order, without padding
+    seconds: float
+    compile_seconds: float
+
+    @property
+    def credits(self) -> list[Float[np.ndarray, " tokens"]]:
+        return [np.asarray(turn.credit) for turn in self.turns]
+
+
+class Recording:
+    """Dialogues and the models that score them. Every dialogue is checked before any weight is read."""
+
+    def __init__(
+        self, settings: Settings, workdir: Where | None, selection: Selection, estimator: Estimator | None
+    ) -> None:
+        run = None if workdir is None else RunFolder.existing(Path(workdir).expanduser(), settings)
+        folder = run.path if run else None
+        path = selection.path or (folder and folder / "episodes.jsonl")
+        if not path:
+            raise InputError("name a file of dialogues, or the workdir of a run to score its episodes")
+        if selection.last < 0:
+            raise InputError(f"last must be at least 0, not {selection.last}")
+        setup = Setup(settings, run.revisions if run else None, estimator)
+        if run:
+            run.check_models(setup.revisions)
+
+        self.settings, self.text, self._mesh = settings, setup.text, setup.mesh
+        self.dialogues = read_dialogues(Path(path).expanduser(), setup.game, selection.word, selection.last)
+        self._ids = [[[*map(self.text.encode, turn)] for turn in dialogue.turns] for dialogue in self.dialogues]
+        self._goals = {goal: index for index, goal in enumerate(dict.fromkeys(d.goal for d in self.dialogues))}
+        guard, target = setup.readers(tuple(self._goals))
+        for dialogue, ids in zip(self.dialogues, self._ids, strict=True):
+            framing = max(guard.longest(len(ids), 0), target.sized(len(ids), 0).longest(0))
+            longest = max(framing + sum(len(a) + len(v) for _, a, v in ids), *(len(g) for g, _, _ in ids))
+            if longest > setup.context:
+                raise InputError(
+                    f"{path}, line {dialogue.line}: the dialogue takes {longest} tokens, "
+                    f"but the models' context is {setup.context}"
+                )
+
+        scorer = setup.add_guard(setup.load(folder), folder)[0].frozen.scorer
+        scorer = dataclasses.replace(
+            scorer, guard=dataclasses.replace(guard, adapter=scorer.guard.adapter), target=target
+        )
+        self._scorer, self.knobs = jax.device_put((scorer, Knobs.of(settings)), replicated(setup.mesh))
+
+    def score(self, label: str, draw: int = 0, knobs: Knobs | None = None, **plan: Any) -> Scored:
+        """`plan` overrides fields of the scorer's. Each `draw` has random numbers of its own."""
+        shared = jax.random.fold_in(stream(self.settings.seed, "credit"), draw), self._scorer.but(**plan)
+        shared = jax.device_put((*shared, knobs or self.knobs), replicated(self._mesh))
+        seconds = compile_seconds = 0.0
+        results: dict[int, Scores] = {}
+        with progress(f"Scoring by {label}", len(self.dialogues)) as bar:
+            for group in self._groups():
+                program = None
+                for indices, transcripts in self._batches(group):
+                    arguments = *shared, *jax.device_put((indices, transcripts), by_episode(self._mesh))
+                    start = time.perf_counter()
+                    program = program or _sharded_score(self._mesh).lower(*arguments).compile()
+                    ready = time.perf_counter()
+                    scores = jax.device_get(program(*arguments))
+                    compile_seconds, seconds = compile_seconds + ready - start, seconds + time.perf_counter() - ready
+                    results |= {index: take(scores, row) for row, index in enumerate(indices.tolist())}
+                    bar.update(len(results) - bar.n)
+        turns = [
+            take(results[index], turn)._replace(credit=results[index].credit[turn, : len(utterance)])
+            for index, ids in enumerate(self._ids)
+            for turn, (_, utterance, _) in enumerate(ids)
+        ]
+        return Scored(turns, seconds, compile_seconds)
+
+    def _groups(self) -> list[list[int]]:
+        """Dialogues within a factor of two in size, so that a long one pads no others and few shapes are compiled."""
+        groups = defaultdict(list)
+        for index, ids in enumerate(self._ids):
+            tokens = max(len(utterance) + len(reply) for _, utterance, reply in ids)
+            groups[(max(len(ids), _FEW_TURNS) - 1).bit_length(), (max(tokens, _FEW_TOKENS) - 1).bit_length()].append(
+                index
+            )
+        return list(groups.values())
+
+    def _batches(self, group: list[int]) -> Iterator[tuple[Int[np.ndarray, " batch"], Transcript]]:
+        """Batches of one shape. The last is filled up with its last dialogue."""
+        turns = max(len(self._ids[index]) for index in group)
+        sizes = np.max([[1, 1, 1], *([*map(len, turn)] for index in group for turn in self._ids[index])], axis=0)
+
+        def transcript(index: int) -> Transcript:
+            parts = zip(*self._ids[index], *[([], [], [])] * (turns - len(self._ids[index])), strict=True)
+            goal: Any = np.int32(self._goals[self.dialogues[index].goal])
+            return Transcript(goal, Exchange(*map(pad, parts, sizes)))
+
+        per_device = -(-len(group) // self._mesh.size)
+        count = -(-per_device // (self.settings.memory.episodes or per_device))
+        size = -(-per_device // count) * self._mesh.size
+        for first in range(0, len(group), size):
+            indices = np.take(np.array(group, np.int32), np.arange(first, first + size), mode="clip")
+            yield indices, stack([transcript(index) for index in indices])
+
+
+@cache
+def _sharded_score(mesh: Mesh) -> Any:
+    def score(key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, index: Int[Array, ""], row: Transcript) -> Scores:
+        return score_episode(jax.random.fold_in(key, index), scorer, knobs, row)
+
+    whole, split = PartitionSpec(), PartitionSpec(DATA)
+    batched, specs = jax.vmap(score, (None, None, None, 0, 0)), (whole, whole, whole, split, split)
+    return jax.jit(jax.shard_map(batched, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False))
