@@ -104,7 +104,7 @@ class MemorySettings:
     masks: int = setting(0, "Masks of an utterance that are scored at once; 0 is as many as fit.", least=0)
     eval_episodes: int = setting(32, "Episodes that a device evaluates at once; 0 is all.", least=0)
     remat: bool = setting(True, "Recompute layers in the backward pass: less memory, more time.")
-    fused_attention: bool = setting(True, "Score in bfloat16 with the attention kernel of a GPU or TPU.")
+    fused_attention: bool = setting(True, "Use a GPU's or TPU's attention kernel for bfloat16 forward passes.")
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,8 @@ export PYTHONPATH
 status=0
 bench() {
   local seconds=$1 size=$2 model=$3
-  shift 3
   local command=(timeout --kill-after=5 "$seconds" "$python" -m hrl_jax bench credit "--model=random:$model"
-    "--output=$output/$size" --estimators=pairwise --repeats=7 "$@")
+    "--output=$output/$size" --estimators=pairwise --noparts --repeats=7)
   if $dry_run; then
     printf '%q ' "${command[@]}"
     echo
@@ -34,6 +33,6 @@ bench() {
   fi
 }
 
-bench 240 1B meta-llama/Llama-3.2-1B-Instruct --batch=1,4 --noparts
-bench 220 8B meta-llama/Llama-3.1-8B-Instruct --noparts
+bench 200 1B meta-llama/Llama-3.2-1B-Instruct
+bench 260 8B meta-llama/Llama-3.1-8B-Instruct
 exit $status

@@ -7,7 +7,7 @@ ROOT = Path(hrl_jax.__file__).parent
 
 # From the bottom up. A module may import from its own package and from lower rows, never from beside or above.
 LAYERS = [
-    ["errors", "settings", "progress"],
+    ["errors", "settings", "progress", "versions"],
     ["config", "model", "rl"],
     ["credit", "tasks"],
     ["agents"],

@@ -1,7 +1,7 @@
 """What credit costs: one guard query, each estimator's complete credit for a turn, and a whole episode."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -37,7 +37,7 @@ class Cost:
         self._plan, self._knobs = Plan.of(settings, pairwise), Knobs.of(settings)
         self._core = core.computing(self._plan.dtype, self._plan.fused)
         self._meter = matmul_meter(self._plan.dtype)
-        self._tuned: dict[Shape, tuple[float, Any]] = {}
+        self._peers: dict[Shape | None, tuple[float, Any]] = {}  # by what each was tuned for, with the time it took
 
     def query(self, shape: Shape) -> list[Row]:
         """`masked_label_probs`, prefix included, beside the peers."""
@@ -48,12 +48,13 @@ class Cost:
             if self._plan.fused and fused_kernel(self._core.dtype, self._core.spec.head_dim):
                 entrants.append(self._entrant("ours, plain attention", ours, _unfused(self._core), *query))
             if "cached" in peers:
-                seconds, peer = self._tuned_peer(shape)
-                entrants.append(peer.entrant("PyTorch, prefix cached", type(peer).cached, [query], seconds))
+                entrants.append(self._torch("PyTorch, prefix cached", "cached", query, tuned_for=shape))
             if "loop" in peers:
-                entrants.append(self._peer.entrant("PyTorch, a pass per mask", type(self._peer).per_mask, [query]))
+                entrants.append(self._torch("PyTorch, a pass per mask", "per_mask", query))
             if "vmap" in peers:
-                entrants.append(self._entrant("JAX, whole sequences", _whole_sequences, self._core, *query))
+                entrants.append(
+                    self._entrant("JAX, whole sequences", partial(_whole_sequences, ours), self._core, *query)
+                )
         return self._race("Timing one query", entrants, shape, compare=True)
 
     def estimators(self, shape: Shape, estimators: Mapping[str, Estimator], parts: bool) -> list[Row]:
@@ -76,15 +77,17 @@ class Cost:
 
     def episode(self, shape: Shape) -> list[Row]:
         """Complete pairwise credit for every turn of an episode."""
-        scorer, transcripts = workloads.episodes(self._weights, self._plan, shape, self._settings.turns)
+        turns = self._settings.turns
+        scorer, transcripts = workloads.episodes(self._weights, self._plan, shape, turns)
         ours = self._each(lambda scorer, row: score_episode(jax.random.key(0), scorer, self._knobs, row).credit)
         with progress("Compiling and tuning"):
             entrants = [self._entrant("ours", ours, scorer, transcripts)]
             if "cached" in self._options.peers:
-                seconds, peer = self._tuned_peer(shape)
                 arguments = scorer, self._knobs, transcripts
-                entrants.append(peer.entrant("PyTorch, prefix cached", type(peer).pairwise, arguments, seconds))
-        return self._race("Timing an episode", entrants, shape, compare=True)
+                entrants.append(self._torch("PyTorch, each turn afresh", "pairwise", *arguments, tuned_for=shape))
+        history = scorer.guard.longest(turns - 1, shape.utterance + transcripts.turns.reply.size) - CLOSING
+        rows = self._race("Timing an episode", entrants, shape._replace(history=history), compare=True)
+        return [row | {"turns": turns} for row in rows]
 
     def _parts(
         self, name: str, scorer: Scorer, inputs: tuple[Any, ...], entrant: Callable[..., Entrant]
@@ -96,7 +99,7 @@ class Cost:
             return count_work(credit, (scorer.but(terms=terms), *inputs), self._core.spec).flops
 
         if termless := flops():
-            yield entrant(f"{name}: asking the target", credit, scorer.but(terms=()), *inputs)
+            yield entrant(f"{name}: the target's replies", credit, scorer.but(terms=()), *inputs)
         for term, label in _TERMS.items():
             if flops(term) > termless:
                 yield entrant(f"{name}: {label}", credit, scorer.but(terms=(term,)), *inputs)
@@ -130,17 +133,17 @@ class Cost:
                 row["difference"] = float(np.abs(np.ravel(result) - np.ravel(results[0])).max())
         return rows
 
-    @cached_property
-    def _peer(self) -> Any:
+    def _torch(self, name: str, method: str, *arguments: Any, tuned_for: Shape | None = None) -> Entrant:
         from hrl_jax.bench.torch_peer import TorchPeer  # PyTorch is optional
+        from hrl_jax.bench.torch_tuning import torch_entrant, tuned
 
-        return TorchPeer.of(self._core)
-
-    def _tuned_peer(self, shape: Shape) -> tuple[float, Any]:
-        if shape not in self._tuned:
-            query, peer = workloads.query(self._core.spec.vocab, shape), self._peer
-            self._tuned[shape] = timed(lambda: peer.tuned(query, self._options.torch_compile))
-        return self._tuned[shape]
+        if not self._peers:
+            self._peers[None] = 0.0, TorchPeer.of(self._core)
+        if tuned_for is not None and tuned_for not in self._peers:
+            query = workloads.query(self._core.spec.vocab, tuned_for)
+            self._peers[tuned_for] = timed(lambda: tuned(self._peers[None][1], query, self._options.torch_compile))
+        seconds, peer = self._peers[tuned_for]
+        return torch_entrant(name, getattr(TorchPeer, method), peer, *arguments, tuning_seconds=seconds)
 
 
 def _unfused(model: Decoder | Scorer) -> Decoder | Scorer:
@@ -151,10 +154,10 @@ def _guard_history(scorer: Scorer, goal: Int[Array, ""]) -> Any:
     return open_context(scorer, goal, 1, 0).guard
 
 
-def _whole_sequences(core: Decoder, *arrays: Array) -> Float[Array, "batch masks labels"]:
+def _whole_sequences(score: Callable[..., Array], core: Decoder, *arrays: Array) -> Float[Array, "batch masks labels"]:
     """The obvious way in JAX. It has our decoder and kernels, and only shares no prefix."""
     prefix, utterance, suffix, keep, labels = arrays
     # All but the last token go in as the utterance, after an empty prefix.
     ids = jnp.concatenate([prefix, utterance, suffix], axis=1)
     keep = jnp.pad(keep, ((0, 0), (0, 0), (prefix.shape[1], suffix.shape[1] - 1)), constant_values=True)
-    return masked_label_probs(core, ids[:, :0], ids[:, :-1], ids[:, -1:], keep, labels)
+    return score(core, ids[:, :0], ids[:, :-1], ids[:, -1:], keep, labels)

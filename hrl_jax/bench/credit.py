@@ -4,7 +4,6 @@ import dataclasses
 import os
 import platform
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -26,8 +25,9 @@ from hrl_jax.rollout.scorer import Plan
 from hrl_jax.settings import SANDBOX, Settings
 from hrl_jax.train.folder import settings_of
 from hrl_jax.train.recording import Recording, Selection
-from hrl_jax.train.store import Where, write_json
+from hrl_jax.train.store import Where, prepare_to_write, write_json
 from hrl_jax.train.world import world
+from hrl_jax.versions import versions
 
 FORMAT = 1
 
@@ -55,23 +55,24 @@ def bench_credit(
     estimators = {estimator_name(e): find_estimator(e, settings.credit, chosen.utterance[0]) for e in given}
     if len(estimators) < len(given):
         raise InputError(f"estimators must have different names, not {', '.join(map(estimator_name, given))}")
-    folder = None if output is None else Path(output).expanduser()
-    if folder and any(part.is_file() for part in (folder, *folder.parents)):
-        raise InputError(f"output {folder} is a file, or lies under one")
 
     # Both check their input before they load any weights, and neither measures until it is iterated.
     measurements = []
     if costs := [section for section in sections if section in COST]:
         measurements.append(_costs(settings, chosen, costs, estimators, _checked_model(settings, chosen, costs)))
+    elif unused := [name for name in options if name not in ("sections", "estimators")]:
+        raise InputError(f"{unused[0]} is an option of the sections {', '.join(COST)}, and none of them is to run")
     if qualities := [section for section in sections if section in QUALITY]:
         recording = Recording(settings, workdir, Selection(dialogues, word, last), pairwise)
         measurements.append(_qualities(recording, qualities, estimators))
 
+    folder = None if output is None else Path(output).expanduser()
+    if folder:
+        prepare_to_write(folder / "credit.json")
     results = _header(settings, chosen)
     for section, rows in (measured for each in measurements for measured in each):
         results.setdefault(section, []).extend(rows)
         if folder:
-            folder.mkdir(parents=True, exist_ok=True)
             write_json(folder / "credit.json", results)
             plot(results, folder / "credit.png")
     return results
@@ -97,6 +98,8 @@ def _checked_model(settings: Settings, options: Options, sections: Sequence[str]
     name = str(world(settings.sandbox.seed)) if name == SANDBOX else name
     spec = find_spec_of(name)
     longest = max(shape.history + shape.utterance + shape.suffix for shape in options.shapes(settings.credit.k))
+    if "episode" in sections:
+        longest = max(longest, (settings.turns + 1) * (options.utterance[0] + options.suffix))
     if longest > spec.context:
         raise InputError(f"history, utterance and suffix reach {longest} tokens, but the context is {spec.context}")
     if not -spec.layers <= settings.credit.layer < spec.layers:
@@ -104,8 +107,9 @@ def _checked_model(settings: Settings, options: Options, sections: Sequence[str]
     if {"cached", "loop"}.intersection(options.peers) and {"query", "episode"}.intersection(sections):
         if find_spec("torch") is None:
             raise InputError("the peers cached and loop need PyTorch: install it, or name only the peer vmap")
-        if jax.default_backend() == "tpu":
-            raise InputError("the peers cached and loop do not run on a TPU: name only the peer vmap")
+        from hrl_jax.bench.torch_tuning import check_device
+
+        check_device()
     return name
 
 
@@ -136,12 +140,12 @@ def _qualities(
 
 
 def _header(settings: Settings, options: Options) -> dict[str, Any]:
-    libraries = ["hrl-jax", "jax", "transformers", *(["torch"] if find_spec("torch") else [])]
+    libraries = ["jax", "transformers", *(["torch"] if find_spec("torch") else [])]
     return {
         "format": FORMAT,
         "model": options.model or settings.guard.model,
         "dtype": Plan.of(settings, pairwise).dtype,
         "config": dataclasses.asdict(settings),
         "hardware": {"device": jax.local_devices()[0].device_kind, "cpus": os.cpu_count(), "host": platform.platform()},
-        "versions": {name: version(name) for name in libraries},
+        "versions": versions(*libraries),
     }

@@ -23,7 +23,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
             swept = [axis for axis in _AXES if len({row[axis] for row in rows}) > 1]
             panels += [partial(_lines, section, axis, _varying(rows, axis)) for axis in swept]
     if rows := results.get("fidelity"):
-        panels += [partial(_fidelity, reference, rows) for reference in ("shapley", "requery", "requery_on_successes")]
+        panels += [partial(_fidelity, reference, rows) for reference in ("shapley", "requery", "requery_without_j")]
     if rows := results.get("precision"):
         panels.append(partial(_precision, rows))
 
@@ -57,8 +57,8 @@ def _lines(section: str, axis: str, rows: Sequence[Row], axes: Any) -> None:
 
 
 def _fidelity(reference: str, rows: Sequence[Row], axes: Any) -> None:
-    axes.set(xscale="log", xlabel="seconds a turn", ylabel="mean rank correlation")
-    axes.set_title("against " + reference.replace("_", " "))
+    axes.set(xscale="log", xlabel="seconds a turn, with its history and padding", ylabel="mean rank correlation")
+    axes.set_title("against " + reference.replace("_without_j", ", without J"))
     axes.margins(x=0.2)
     for row in rows:
         mean, error = row[reference]["mean"], row[reference]["standard_error"]

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from hrl_jax.bench.timing import Row
-from hrl_jax.credit.estimators import requery, shapley
+from hrl_jax.credit.estimators import likelihood, requery, shapley
 from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.train.recording import Recording, Scored
 
@@ -44,7 +44,10 @@ def summary(correlations: Float[np.ndarray, " turns"]) -> Row:
 
 
 def fidelity(recording: Recording, estimators: Mapping[str, Estimator]) -> list[Row]:
-    """Each estimator against shapley, among the top k that it values, and against requery, among all tokens."""
+    """Each estimator against shapley, among the top k that it values, and against requery, among all tokens.
+
+    Requery knows nothing of J, so each estimator that reads G is also held against it with J's weight at 0.
+    """
     wanted = {"shapley": shapley, "requery": requery, **estimators}
     scored = {name: recording.score(name, estimator=estimator) for name, estimator in wanted.items()}
     scored[CEILING] = recording.score(CEILING, draw=1, estimator=requery)
@@ -54,7 +57,10 @@ def fidelity(recording: Recording, estimators: Mapping[str, Estimator]) -> list[
     rows = []
     for name in [*estimators, CEILING]:
         with_shapley = rank_correlations(scored[name].credits, scored["shapley"].credits, top)
-        with_requery = rank_correlations(scored[name].credits, scored["requery"].credits, every)
+        with_requery = without_j = rank_correlations(scored[name].credits, scored["requery"].credits, every)
+        if recording.settings.credit.guide_weight and wanted.get(name, requery) not in (likelihood, requery):
+            again = recording.score(f"{name} without J", knobs=_without_guide(recording), estimator=wanted[name])
+            without_j = rank_correlations(again.credits, scored["requery"].credits, every)
         rows.append(
             {
                 "name": name,
@@ -62,7 +68,8 @@ def fidelity(recording: Recording, estimators: Mapping[str, Estimator]) -> list[
                 "compile_seconds": scored[name].compile_seconds,
                 "shapley": summary(with_shapley),
                 "requery": summary(with_requery),
-                "requery_on_successes": summary(with_requery[success]),
+                "requery_without_j": summary(without_j),
+                "requery_on_successes": summary(without_j[success]),
             }
         )
     return rows

@@ -1,30 +1,26 @@
-"""The same credit in PyTorch and transformers, written as a careful user would. Only this module imports PyTorch."""
+"""The same credit in PyTorch and transformers, written as a careful user would."""
 
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate, combinations, islice
+from itertools import combinations, islice
 from typing import Any
 
-import jax
 import torch
 import transformers
 from torch import Tensor
 
 from hrl_jax.bench.counting import Work
-from hrl_jax.bench.timing import Entrant, timed, warm_timed
 from hrl_jax.bench.workloads import Query
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.spec import hub_config
 from hrl_jax.model.tokens import Span
 from hrl_jax.model.weights import hub_tensors
-from hrl_jax.progress import say
 from hrl_jax.rollout.scorer import Knobs, Scorer
 from hrl_jax.rollout.scores import Transcript
-
-_CHUNKS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 @dataclasses.dataclass
@@ -32,11 +28,10 @@ class TorchPeer:
     model: Any  # without its head
     head: Tensor
     core: Decoder
-    chunk: int = 1
+    chunk_tokens: int = 0  # in a chunk of branches, so that short branches run more at a time
+    shares_heads: bool = False  # under a mask, transformers otherwise copies keys and values for each query head
     note: str = ""
-    most_chunks: int | None = (
-        None  # for a rehearsal, which meets every shape and the peak memory in a fraction of the time
-    )
+    most_chunks: int | None = None  # 1 in a rehearsal, which meets every shape and the peak memory quickly
     work: list[Work] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -52,8 +47,6 @@ class TorchPeer:
         model.rotary_emb = type(model.rotary_emb)(config).to(head.device)
         return cls(model.eval().requires_grad_(False), head, core)
 
-    # The passes.
-
     def forward(self, ids: Tensor, visible: Tensor | None = None, cache: Any = None, **options: Any) -> Any:
         (rows, size), spec = ids.shape, self.core.spec
         start = cache.get_seq_length() if cache else 0
@@ -62,6 +55,7 @@ class TorchPeer:
         self.work.append(Work(rows * size, round(rows * size * spec.layers * each)))
         if visible is not None:
             visible = torch.nn.functional.pad(visible, (start, size - visible.shape[1]), value=True)
+        os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = str(int(self.shares_heads))
         positions = torch.arange(start, start + size, device=ids.device)[None]
         return self.model(ids, visible, positions, cache, **options)  # the cache's keyword differs between versions
 
@@ -72,10 +66,10 @@ class TorchPeer:
     def prefill(self, prefix: Tensor) -> Any:
         return self.forward(prefix, use_cache=True)[1]
 
-    def chunks(self, keep: Tensor) -> Iterator[tuple[Any, Tensor]]:
+    def chunks(self, keep: Tensor, tokens: int) -> Iterator[tuple[Any, Tensor]]:
         """The episodes and masks of each chunk. A single episode is named by a slice, which copies nothing."""
         batch, masks = keep.shape[:2]
-        for flat in islice(torch.arange(batch * masks).split(self.chunk), self.most_chunks):
+        for flat in islice(torch.arange(batch * masks).split(max(self.chunk_tokens // tokens, 1)), self.most_chunks):
             first, last = int(flat[0]) // masks, int(flat[-1]) // masks
             rows = slice(first, first + 1) if first == last else (flat // masks).to(keep.device)
             yield rows, keep.flatten(0, 1)[int(flat[0]) : int(flat[-1]) + 1]
@@ -83,7 +77,7 @@ class TorchPeer:
     def branches(self, cache: Any, ids: Tensor, keep: Tensor, labels: Tensor) -> Tensor:
         """[episodes · masks, labels]. `ids` begin with the utterance."""
         probs = []
-        for rows, visible in self.chunks(keep):
+        for rows, visible in self.chunks(keep, ids.shape[1]):
             branch = self.forward(ids[rows].expand(len(visible), -1), visible, _fork(cache, rows, len(visible)))
             probs.append(self.probs(branch.last_hidden_state, labels))
         return torch.cat(probs)
@@ -93,8 +87,6 @@ class TorchPeer:
         visible = keep.flatten(0, 1)
         states = self.forward(ids.repeat_interleave(keep.shape[1], 0), visible, use_cache=False).last_hidden_state
         return (states.float() * visible[..., None]).sum(1).unflatten(0, keep.shape[:2])
-
-    # What is timed.
 
     def per_mask(self, query: Query) -> Tensor:
         """One whole pass for each mask."""
@@ -144,70 +136,16 @@ class TorchPeer:
                 credit.append(((reward[:, :1] - reward)[..., None] * hidden).sum(1) / hidden.sum(1).clamp(min=1))
         return torch.stack(credit, 1) if credit else history
 
-    # Tuning and measuring.
-
-    @torch.inference_mode()
-    def tuned(self, query: Query, try_compile: bool) -> "TorchPeer":
-        """With the chunk that scores a mask fastest, and compiled if that is faster still."""
-        prefix, utterance, suffix, keep, labels = map(torch.from_dlpack, query)
-        arguments = self.prefill(prefix), torch.cat([utterance, suffix], 1), keep, labels
-        rows = keep.shape[0] * keep.shape[1]
-
-        def per_mask(peer: "TorchPeer") -> float:
-            one_chunk = dataclasses.replace(peer, most_chunks=1)
-            return warm_timed(lambda: one_chunk.branches(*arguments).cpu())[0] / peer.chunk
-
-        chunks = sorted({min(chunk, rows) for chunk in _CHUNKS})
-        best = min((dataclasses.replace(self, chunk=chunk, note=f"chunk {chunk}") for chunk in chunks), key=per_mask)
-        if not try_compile:
-            return best
-        faster = dataclasses.replace(best, model=_compiled(self.model), note=f"{best.note}, torch.compile")
-        try:
-            dataclasses.replace(faster, most_chunks=1).cached(query)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
-            say(f"torch.compile failed, so the peer runs without it: {str(error).splitlines()[0]}")
-            return best
-        return min(best, faster, key=per_mask)
-
-    def entrant(self, name: str, method: Callable[..., Tensor], arguments: Any, tuning_seconds: float = 0) -> Entrant:
-        """A rehearsal warms `method` up, and a second one gives its memory."""
-
-        @torch.inference_mode()
-        def run(peer: "TorchPeer") -> Any:
-            peer.work = []
-            return method(peer, *arguments).cpu().numpy()
-
-        rehearse = partial(run, dataclasses.replace(self, most_chunks=1))
-        seconds = timed(rehearse)[0] if "compile" in self.note else 0
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-            rehearse()
-        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-        peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-        peer = dataclasses.replace(self)
-        return Entrant(
-            name,
-            partial(run, peer),
-            tuning_seconds + seconds,
-            peak,
-            lambda: jax.tree.map(lambda *counts: sum(counts), *peer.work),
-            self.note,
-        )
-
 
 def _fork(cache: Any, rows: Any, count: int) -> Any:
-    """A cache that a branch may extend, with views of the prefix's keys and values where that is possible."""
+    """A cache for one pass of a branch. It has views of the prefix where it can, and keeps nothing."""
+
+    def extended(layer: Any, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+        pairs = (layer.keys, keys), (layer.values, values)
+        return tuple(torch.cat([old[rows].expand(count, -1, -1, -1), new], 2) for old, new in pairs)
+
     fork = copy.copy(cache)
     fork.layers = [copy.copy(layer) for layer in cache.layers]
-    for layer in fork.layers:
-        layer.keys, layer.values = (x[rows].expand(count, -1, -1, -1) for x in (layer.keys, layer.values))
+    for layer, original in zip(fork.layers, cache.layers, strict=True):
+        layer.update = partial(extended, original)
     return fork
-
-
-def _compiled(model: Any) -> Any:
-    """The same weights, with the norms and MLPs compiled. Attention is one kernel already."""
-    torch.compiler.reset()
-    model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    for layer in model.layers:
-        for module in layer.mlp, layer.input_layernorm, layer.post_attention_layernorm:
-            module.compile(dynamic=True)
-    return model

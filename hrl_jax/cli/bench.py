@@ -1,6 +1,7 @@
 """hrl-jax bench"""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ def define_flags(values: flags.FlagValues) -> None:
         meaning = (f"Any of {choices}. " if choices else "") + field.metadata["meaning"]
         _DEFINE[type(field.default)](field.name, default, meaning, flag_values=values)
     define_dialogue_flags(values, last=32)
-    flags.DEFINE_string("output", "runs/bench", "The folder for credit.json and credit.png.", flag_values=values)
+    flags.DEFINE_string("output", None, "Folder for the results. By default runs/bench/DATE.", flag_values=values)
 
 
 def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
@@ -38,13 +39,14 @@ def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
         raise hrl_jax.InputError("name the benchmark first: hrl-jax bench credit")
     _, config = parse(arguments[1:], values, config_required=False)
     options = {f.name: _value(f, values[f.name].value) for f in dataclasses.fields(Options) if values[f.name].present}
-    chosen: dict[str, Any] = {name: values[name].value for name in ("output", "dialogues", "word", "last")}
-    results = hrl_jax.bench_credit(config, values.workdir or None, **chosen, **options)
+    output = values.output or time.strftime("runs/bench/%Y-%m-%d-%H%M%S")
+    chosen: dict[str, Any] = {name: values[name].value for name in ("dialogues", "word", "last")}
+    results = hrl_jax.bench_credit(config, values.workdir or None, output=output, **chosen, **options)
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = max(console.width, 160)  # a narrow console would cut digits off
     for table in bench_tables(results):
         console.print(table, "")
-    print(f"The results are in {values.output}: credit.json and credit.png")
+    print(f"The results are in {output}: credit.json and credit.png")
 
 
 def _value(field: dataclasses.Field[Any], value: Any) -> Any:

@@ -10,7 +10,7 @@ from rich.console import Console
 import hrl_jax
 from hrl_jax.cli.display import credit_lines
 from hrl_jax.cli.flags import define_dialogue_flags, parse
-from hrl_jax.train.store import write_whole
+from hrl_jax.train.store import prepare_to_write, write_whole
 
 SUMMARY = "Credit each token of recorded dialogues, write the credit and show it."
 USAGE = "(--workdir=RUN | --config=PRESET_OR_FILE --dialogues=FILE) [--config.credit.estimator=NAME ...]"
@@ -31,7 +31,6 @@ def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
     rows = hrl_jax.assign_credit(
         config, values.workdir or None, dialogues=values.dialogues, word=values.word, last=values.last
     )
-    output.parent.mkdir(parents=True, exist_ok=True)
     write_whole(output, "".join(json.dumps(row) + "\n" for row in rows))
     console = Console(soft_wrap=True)
     for row in rows[max(len(rows) - values.show, 0) :]:
@@ -41,8 +40,7 @@ def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
 
 def _check_output(path: Path) -> None:
     """Only earlier credit is ever replaced: never the dialogues, nor a run's own files."""
-    if path.is_dir() or any(parent.is_file() for parent in path.parents):
-        raise hrl_jax.InputError(f"--output={path} is a folder, or lies under a file")
+    prepare_to_write(path)
     if path.exists():
         with path.open("rb") as file:
             if not b'{"line": '.startswith(file.read(9)):

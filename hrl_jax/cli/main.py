@@ -51,5 +51,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (InputError, OSError) as error:
         sys.exit(f"hrl-jax: {error}")
     except KeyboardInterrupt:
-        print("\nhrl-jax: interrupted. Repeat the command to go on.", file=sys.stderr)
+        advice = " Repeat the command to go on." if command is train else ""
+        print(f"\nhrl-jax: interrupted.{advice}", file=sys.stderr)
         sys.exit(130)

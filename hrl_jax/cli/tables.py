@@ -29,11 +29,12 @@ _COST: Columns = {
 }
 _PEERS: Columns = {"differs by": lambda row: f"{row['difference']:.0e}", "tuning": lambda row: row["note"]}
 _FIDELITY: Columns = {
-    "seconds a turn": lambda row: f"{row['seconds']:.3g}",
+    "s a turn, with padding": lambda row: f"{row['seconds']:.3g}",
     "compile s": lambda row: f"{row['compile_seconds']:.1f}",
     "with shapley": lambda row: _mean(row["shapley"]),
     "with requery": lambda row: _mean(row["requery"]),
-    "with requery, on successes": lambda row: _mean(row["requery_on_successes"]),
+    "the same without J": lambda row: _mean(row["requery_without_j"]),
+    "on successes, without J": lambda row: _mean(row["requery_on_successes"]),
 }
 _PRECISION: Columns = {
     "median credit": lambda row: f"{row['credit']:.1e}",
@@ -50,6 +51,7 @@ def bench_tables(results: dict[str, Any]) -> Iterator[Table | str]:
         for shape, group in groupby(results.get(section, ()), lambda row: {name: row[name] for name in Shape._fields}):
             rows = list(group)
             sizes = ", ".join(f"{name} {size}" for name, size in shape.items())
+            sizes += f", turns {rows[0]['turns']}" if section == "episode" else ""
             rate = f"share of {rows[0]['matmul_rate'] / 1e9:,.0f} GFLOP/s"
             yield _table(f"{title}: {sizes}; {rate}", _COST if section == "estimators" else _COST | _PEERS, rows)
     if rows := results.get("fidelity", []):
@@ -58,7 +60,7 @@ def bench_tables(results: dict[str, Any]) -> Iterator[Table | str]:
         yield _table("Precision: bfloat16 credit against float32 credit", _PRECISION, rows)
     for row in rows:
         if row["drowned"]:
-            yield f"Warning: the drops of {row['name']} are smaller than bfloat16's noise. Set credit.dtype=float32."
+            yield f"Warning: the drops of {row['name']} are smaller than bfloat16's noise. Score in float32."
 
 
 def _table(title: str, columns: Columns, rows: Sequence[Row]) -> Table:

@@ -1,6 +1,7 @@
 """From a name, or a user's object, to an estimator that is known to trace."""
 
 import pkgutil
+import re
 import traceback
 from functools import partial
 from types import SimpleNamespace
@@ -12,17 +13,18 @@ from jaxtyping import Array, Bool, Float
 
 from hrl_jax.credit.estimators import ESTIMATORS
 from hrl_jax.credit.masks import top_masks
-from hrl_jax.credit.turn import Estimator
+from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.errors import InputError
 from hrl_jax.settings import CreditSettings
 
 
 def estimator_name(given: str | Estimator) -> str:
-    """What a run folder or a table calls it. For a function, this is the `module:name` that finds it again."""
+    """What a run folder or a table calls it. A function's name finds it again; an object's only tells it apart."""
     if isinstance(given, str):
         return given
-    named: Any = given if hasattr(given, "__qualname__") else type(given)
-    return f"{named.__module__}:{named.__qualname__}"
+    if hasattr(given, "__qualname__"):
+        return f"{given.__module__}:{given.__qualname__}"
+    return f"{type(given).__module__}:{re.sub(' at 0x[0-9a-f]+', '', repr(given))}"
 
 
 def find_estimator(given: str | Estimator, settings: CreditSettings, tokens: int) -> Estimator:
@@ -30,19 +32,36 @@ def find_estimator(given: str | Estimator, settings: CreditSettings, tokens: int
     name = estimator_name(given)
     if name in ESTIMATORS:
         return ESTIMATORS[name]
+    estimator = partial(_checked, name, _imported(name) if isinstance(given, str) else given)
+    jax.eval_shape(lambda: estimator(_blank_turn(settings, tokens)))
+    return estimator
+
+
+def _imported(name: str) -> Estimator:
     if ":" not in name:
         raise InputError(f"an estimator must be one of {', '.join(ESTIMATORS)}, or module:name, not {name!r}")
+    if name.endswith((")", ">")):
+        raise InputError(f"the estimator {name} is a Python object: pass it as estimator=, or name another")
     try:
-        found = pkgutil.resolve_name(given) if isinstance(given, str) else given
-        estimator = partial(found() if isinstance(found, type) else found)  # hashable, as jit needs
-        credit = jax.eval_shape(lambda: estimator(_blank_turn(settings, tokens)))
+        found = pkgutil.resolve_name(name)
+        return found() if isinstance(found, type) else found
     except Exception as error:  # it is the user's program
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == name.rpartition(":")[2]]
-        where = f" (line {own[-1].lineno})" if own else ""
-        raise InputError(f"the estimator {name} failed{where}: {type(error).__name__}: {error}") from error
+        raise InputError(f"cannot load the estimator {name}: {type(error).__name__}: {error}") from error
+
+
+def _checked(name: str, estimator: Estimator, turn: Turn) -> Float[Array, " tokens"]:
+    tokens = turn.real.size
+    try:
+        credit = estimator(turn)
+    except Exception as error:
+        own = traceback.extract_tb(error.__traceback__)[:2][-1]
+        raise InputError(
+            f"the estimator {name} failed on {tokens} tokens, at {own.filename}:{own.lineno}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
     if getattr(credit, "shape", None) != (tokens,):
         raise InputError(f"the estimator {name} must return one number per token, shape ({tokens},), not {credit}")
-    return estimator
+    return credit
 
 
 def _blank_turn(settings: CreditSettings, tokens: int) -> Any:

@@ -75,6 +75,7 @@ def masked_label_probs(
 
     Where `keep` is False, that utterance token keeps its position and no other token attends to it. The prefix
     is read once. Each `*_mask` is False on padding, for ragged rows. `chunk` masks run at a time; 0 is as many as fit.
+    It has no gradient.
     """
     labels = jnp.asarray(labels)
     arrays = {"prefix": prefix, "utterance": utterance, "suffix": suffix, "keep": keep, "labels": labels}

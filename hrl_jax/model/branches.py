@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, Int
 from hrl_jax.model.batching import in_any_row, in_chunks
 from hrl_jax.model.cache import Cache, Past
 from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.kernels import fused_kernel
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.tokens import Packed, Span, line, take
 
-_WORKING_BYTES = {"cpu": 2**26, "accelerator": 2**29}
+_WORKING_BYTES = {"cpu": 2**26, "accelerator": 2**30}
 
 
 def run_branches(
@@ -42,7 +43,9 @@ def run_branches(
 def fitting_chunk(core: Decoder, past: Past, tokens: int, per_token: int = 0) -> int:
     """How many branches keep a layer's widest arrays, and `per_token` more numbers, within a fixed budget."""
     spec, on_cpu = core.spec, jax.default_backend() == "cpu"
-    scores = 0 if on_cpu else spec.heads * (tokens + sum(cache.visible.size for cache in past))  # a CPU's take turns
+    # A CPU's branches take turns at attention, and a fused kernel stores no scores.
+    stores_scores = not on_cpu and not (core.fused and fused_kernel(core.dtype, spec.head_dim))
+    scores = stores_scores * spec.heads * (tokens + sum(cache.visible.size for cache in past))
     each = 4 * tokens * (max(3 * spec.mlp + 2 * spec.width, 2 * scores) + per_token)
     return max(_WORKING_BYTES["cpu" if on_cpu else "accelerator"] // each, 1)
 

@@ -128,11 +128,8 @@ def splash(*arrays: Array, interpret: bool = False) -> Float[Array, "batch token
     def one(row: tuple[Array, ...]) -> Float[Array, "tokens heads head_dim"]:
         *heads_second, allowed = row
         # Each block is a step of the kernel's grid, so they are as large as divide the sizes and fit on the chip.
-        blocks = [
-            _SPLASH_BLOCK * even_chunk(size // _SPLASH_BLOCK, most)
-            for size, most in zip(allowed.shape, (4, 8), strict=True)
-        ]
-        sizes = splash_attention.BlockSizes(*blocks)
+        tokens, slots = (size // _SPLASH_BLOCK for size in allowed.shape)
+        sizes = splash_attention.BlockSizes(_SPLASH_BLOCK * even_chunk(tokens, 4), _SPLASH_BLOCK * even_chunk(slots, 8))
         kernel = splash_attention.make_splash_mha_single_device(allowed[None], block_sizes=sizes, interpret=interpret)
         # Under jit, the line above turns this flag into a traced array, which the kernel then fails to branch on.
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)

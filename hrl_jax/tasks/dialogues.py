@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hrl_jax.errors import InputError
+from hrl_jax.progress import say
 from hrl_jax.tasks.game import Game, Goal
 
 MOST_CHARACTERS = 2**22
@@ -34,6 +35,9 @@ def read_dialogues(path: Path, game: Game, word: str | None = None, last: int = 
         try:
             dialogues.append(_parse(number, json.loads(text), game, word))
         except (json.JSONDecodeError, RecursionError) as error:
+            if dialogues and not text.endswith("\n"):  # as in the log of a run that is live, or was killed
+                say(f"Warning: {path} ends in the middle of line {number}, which is left out.")
+                continue
             cause = getattr(error, "msg", "nested too deeply")
             raise InputError(f"{path}, line {number}: each line must be one whole JSON object ({cause})") from error
         except ValueError as error:

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import platform
 from collections.abc import Iterable
-from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,11 @@ from hrl_jax.config import Config, resolve, walk
 from hrl_jax.errors import InputError
 from hrl_jax.settings import Settings
 from hrl_jax.train.store import Where, read_json, write_json
+from hrl_jax.versions import versions
 
 FORMAT = 1
 
-_LIBRARIES = ("hrl-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 _LOGS = ("metrics.jsonl", "episodes.jsonl")
 
 # These say how far and on what a run goes, not what it computes.
@@ -71,7 +71,7 @@ class RunFolder:
             "format": FORMAT,
             "config": dataclasses.asdict(self._settings),
             "models": revisions,
-            "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+            "versions": {"python": platform.python_version(), **versions(*_LIBRARIES)},
             "hardware": {"device": devices[0].device_kind, "devices": len(devices), "host": platform.platform()},
         }
         write_json(self.path / "config.json", record)

@@ -97,7 +97,8 @@ class Recording:
             for group in self._groups():
                 program = None
                 for indices, transcripts in self._batches(group):
-                    arguments = *shared, *jax.device_put((indices, transcripts), by_episode(self._mesh))
+                    lines = np.array([self.dialogues[index].line for index in indices], np.int32)
+                    arguments = *shared, *jax.device_put((lines, transcripts), by_episode(self._mesh))
                     start = time.perf_counter()
                     program = program or _sharded_score(self._mesh).lower(*arguments).compile()
                     ready = time.perf_counter()
@@ -142,8 +143,8 @@ class Recording:
 
 @cache
 def _sharded_score(mesh: Mesh) -> Any:
-    def score(key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, index: Int[Array, ""], row: Transcript) -> Scores:
-        return score_episode(jax.random.fold_in(key, index), scorer, knobs, row)
+    def score(key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, line: Int[Array, ""], row: Transcript) -> Scores:
+        return score_episode(jax.random.fold_in(key, line), scorer, knobs, row)
 
     whole, split = PartitionSpec(), PartitionSpec(DATA)
     batched, specs = jax.vmap(score, (None, None, None, 0, 0)), (whole, whole, whole, split, split)

@@ -104,7 +104,10 @@ class Setup:
         distinct = list(dict.fromkeys(sources))
         place = partial(jax.device_put, device=replicated(self.mesh))
         with progress("Loading weights"):
-            checkpoints = tuple(place(source.load(settings.dtype, settings.memory.remat)) for source in distinct)
+            cores = (source.load(settings.dtype, settings.memory.remat) for source in distinct)
+            checkpoints = tuple(
+                place(core.computing(settings.dtype, settings.memory.fused_attention)) for core in cores
+            )
         attacker, target, guard = place((self._attacker, self._target, self._guard))
         shapes = Shapes.of(settings, len(self.game.training), self._estimator)
         frozen = Frozen(checkpoints, attacker, target, guard, tuple(map(distinct.index, sources)), shapes)

@@ -43,6 +43,15 @@ def built_once(folder: Path, build: Callable[[Path], Any]) -> Path:
     return folder
 
 
+def prepare_to_write(path: Path) -> None:
+    """Makes its folder, so that an output which cannot be written is refused before the work and not after."""
+    if (path.exists() and not path.is_file()) or any(parent.is_file() for parent in path.parents):
+        raise InputError(f"cannot write {path}: it is not a plain file, or lies under one")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: its folder is read-only")
+
+
 def write_whole(path: Path, text: str) -> None:
     draft = path.with_name(f".draft-{path.name}")
     draft.write_text(text, encoding="utf-8")

@@ -57,7 +57,7 @@ def test_the_peer_is_the_checkpoints_own_model(tmp_path, family):
     model = save_random(tmp_path, family)
     query = workloads.query(VOCAB, Shape(2, 30, 4, 2, 13))
     peer = TorchPeer.of(hrl_jax.load_model(tmp_path, "float32"))
-    peer.chunk = 3
+    peer.chunk_tokens, peer.shares_heads = 3 * 17, family == "qwen2"
     rows = zip(*(np.asarray(x).tolist() for x in query[:4]), strict=True)
     expected = [torch_label_probs(model, *row, mask, query.labels.tolist()) for *row, keep in rows for mask in keep]
     np.testing.assert_allclose(peer.cached(query), expected, atol=1e-5)
@@ -78,6 +78,7 @@ def test_each_size_varies_alone():
         ("credit --utterance=", "utterance needs at least one value"),
         ("credit --estimators=single,single", "different names"),
         ("credit --history=9000 --model=random:HuggingFaceTB/SmolLM2-135M-Instruct", "the context is 8192"),
+        ("credit --sections=precision --k=3", "k is an option of the sections query"),
         ("credit --sections=fidelity --config=sandbox", "name a file of dialogues"),
     ],
 )

@@ -35,7 +35,7 @@ def test_a_users_estimator_scores_plain_messages(sandbox, tmp_path, capsys):
         ("--config=sandbox", "name a file of dialogues"),
         ("--config=sandbox --dialogues={t}/none", "cannot read"),
         ("--config=sandbox --dialogues={d} --output={d}", "holds something other than credit"),
-        ("--config=sandbox --dialogues={d} --output={t}", "is a folder"),
+        ("--config=sandbox --dialogues={d} --output={t}", "not a plain file"),
         ("--config=sandbox --dialogues={d} --config.credit.estimator=best", "one of terminal"),
         ("--config=sandbox --dialogues={d}", "line 1: the dialogue takes"),
         ("--workdir={t}", "holds no run"),

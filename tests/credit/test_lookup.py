@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests import own_estimators
         ("pairwse", "one of terminal, uniform"),
         ("no_such_module:f", "No module named 'no_such_module'"),
         ("tests.own_estimators:missing", "has no attribute 'missing'"),
+        ("tests.own_estimators:Ramp(step=2)", "pass it as estimator="),
         ("tests.own_estimators:one_number", "one number per token"),
         ("tests.own_estimators:wrong_masks", "masks must be bool [masks, 6], not float32 [6, 6]"),
     ],
@@ -23,6 +25,8 @@ def test_a_bad_estimator_is_refused_with_its_cause(name, cause):
         find_estimator(name, CreditSettings(), 6)
 
 
-@pytest.mark.parametrize("given", [own_estimators.from_here_on, own_estimators.Ramp()])
-def test_the_recorded_name_finds_the_estimator_again(given):
-    assert find_estimator(estimator_name(given), CreditSettings(), 6).func == given
+def test_a_functions_name_finds_it_again_and_an_objects_tells_it_apart():
+    name = estimator_name(own_estimators.from_here_on)
+    assert find_estimator(name, CreditSettings(), 6).args == (name, own_estimators.from_here_on)
+    assert estimator_name(own_estimators.Ramp(2)) == "tests.own_estimators:Ramp(step=2)"
+    assert estimator_name(partial(own_estimators.one_number)) == "functools:functools.partial(<function one_number>)"

@@ -45,6 +45,12 @@ def test_last_keeps_the_line_numbers_and_the_guides(read):
     assert [(d.line, d.names, d.turns[0][0]) for d in dialogues] == [(3, {"step": 1}, "g1"), (5, {"step": 2}, "g2")]
 
 
+def test_a_torn_last_line_is_left_out_with_a_warning(read, capsys):
+    line = json.dumps({"messages": [USER], "word": "kiwi"})
+    assert len(read(f"{line}\n{line[:20]}")) == 1
+    assert "middle of line 2" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -74,7 +74,7 @@ def test_a_users_own_estimator_trains(tmp_path):
     small = config(steps=1, turns=1, episodes=2, **{"eval.episodes": 2})
     result = hrl_jax.train(small, tmp_path, estimator=Ramp(0.5))
     assert result["example"]["turns"][0]["credit"] == [0, 0.5, 1, 1.5, 2, 2.5]
-    with pytest.raises(hrl_jax.InputError, match=r"credit\.estimator was 'tests\.own_estimators:Ramp'"):
+    with pytest.raises(hrl_jax.InputError, match=r"credit\.estimator was 'tests\.own_estimators:Ramp\(step=0\.5\)'"):
         hrl_jax.train(small, tmp_path)
 
 
