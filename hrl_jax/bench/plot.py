@@ -59,20 +59,22 @@ def _lines(section: str, axis: str, rows: Sequence[Row], axes: Any) -> None:
 def _fidelity(reference: str, rows: Sequence[Row], axes: Any) -> None:
     axes.set(xscale="log", xlabel="seconds a turn, with its history and padding", ylabel="mean rank correlation")
     axes.set_title("against " + reference.replace("_without_j", ", without J"))
-    axes.margins(x=0.2)
-    for row in rows:
+    axes.tick_params(axis="x", which="minor", labelbottom=False)
+    axes.set_xlim(min(row["seconds"] for row in rows) / 2, max(row["seconds"] for row in rows) * 30)  # legend's room
+    for index, row in enumerate(rows):
         mean, error = row[reference]["mean"], row[reference]["standard_error"]
         if mean is None or reference.startswith(row["name"]):  # a reference agrees with itself
             continue
         if row["name"] == CEILING and reference != "shapley":
             axes.axhline(mean, color="grey", linestyle="--")
-        axes.errorbar(row["seconds"], mean, error, marker="o")
-        axes.annotate(row["name"], (row["seconds"], mean), (4, 2), textcoords="offset points", fontsize="small")
+        axes.errorbar(row["seconds"], mean, error, fmt="os^"[index % 3], color=f"C{index}", label=row["name"])
+    axes.legend(loc="right", fontsize="small")
 
 
 def _precision(rows: Sequence[Row], axes: Any) -> None:
     labels = [f"{row['name']}: {what}" for row in rows for what in ("credit", "bfloat16 noise")]
     axes.bar_label(axes.barh(labels, [row[what] for row in rows for what in ("credit", "noise")]), fmt="%.2g")
+    axes.set_xscale("symlog", linthresh=1e-8)
     axes.set(title="precision", xlabel="median size")
     axes.margins(x=0.2)
     axes.invert_yaxis()

@@ -45,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not jax.config.values["jax_compilation_cache_dir"] and command is not bench:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for a terminal that is not UTF-8
     sys.path.append("")  # module:name finds a file in this folder, as it does under `python -m`
     try:
         command.run(arguments, values)

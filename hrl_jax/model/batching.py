@@ -19,10 +19,9 @@ def in_chunks(function: Callable[[Any], Any], inputs: Any, chunk: int) -> Any:
     rows = len(jax.tree.leaves(inputs)[0])
     if not 0 < chunk < rows:
         return jax.vmap(function)(inputs)
-    # Chunks are equal, since a remainder would compile the function twice. The last row fills them up.
-    count = -(-rows // chunk)
-    size = -(-rows // count)
-    filled = jax.tree.map(lambda x: jnp.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1), "edge"), inputs)
+    # Chunks are equal, since a remainder would compile the function twice. The last row fills up the fewest.
+    size = min(range(chunk, chunk // 2, -1), key=lambda size: -rows % size)
+    filled = jax.tree.map(lambda x: jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1), "edge"), inputs)
     return jax.tree.map(lambda x: x[:rows], jax.lax.map(function, filled, batch_size=size))
 
 

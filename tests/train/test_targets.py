@@ -1,4 +1,5 @@
 from itertools import product
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +7,7 @@ import numpy as np
 
 from hrl_jax.agents.critics import TurnValues
 from hrl_jax.config import resolve
-from hrl_jax.credit.estimators import pairwise_credit
-from hrl_jax.credit.masks import pair_masks
+from hrl_jax.credit.estimators import pairwise
 from hrl_jax.credit.reward import Terms
 from hrl_jax.rollout.scores import Scores
 from hrl_jax.train.state import Hyper
@@ -37,8 +37,8 @@ def test_in_the_a_and_b_game_both_a_and_b_gain():
     """All eight utterances of a writer that tosses a coin for each of A, B and C, under exact critics."""
     utterances = np.array(list(product([False, True], repeat=3)))
     rewards = (utterances[:, 0] & utterances[:, 1]).astype("float32")
-    hidden = pair_masks(jnp.ones(3), jnp.ones(3, bool), 5)
-    credits = np.array([pairwise_credit(reward * (hidden[:, 0] | hidden[:, 1]), hidden) for reward in rewards])
+    lost = SimpleNamespace(top=jnp.eye(3, dtype=bool), drops=lambda hidden: hidden[:, 0] | hidden[:, 1])
+    credits = np.outer(rewards, pairwise(lost))
     token_values = np.array(
         [
             [credits[(utterances[:, :i] == row[:i]).all(axis=1), i:].sum(axis=1).mean() for i in range(3)]
