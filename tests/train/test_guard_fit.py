@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hrl_jax
+from hrl_jax.agents.guard import QUERIES
 from hrl_jax.config import resolve
 from hrl_jax.evaluate.play import Dialogue
 from hrl_jax.model.loading import find_model
@@ -66,9 +67,9 @@ def test_a_guard_is_fitted_once_and_scores_in_training_as_it_did_in_the_fit(engl
     @jax.jit
     def both(core, guard, quiz):
         goal, first, second = quiz.goals[0, 0, 1], *(take((quiz.utterances, quiz.replies), turn) for turn in range(2))
-        history = guard.begin(core, goal, 1, quiz.utterances.size + quiz.replies.size)
-        history = history.write(guard.read(core, history, goal, *first)[1], 0)
-        in_training = guard.scores(core, history, guard.question(goal, *second), quiz.hidden[:1], 0)[0]
+        history = guard.begin(core, goal, 2, quiz.utterances.size + quiz.replies.size)
+        history = history.write(guard.read(core, history, goal, *first)[2], 0)
+        in_training = guard.scores(core, history, guard.question(goal, *second, QUERIES), quiz.hidden[:1], 0)[0]
         return in_training, jax.nn.sigmoid(guard.quiz_logits(core, quiz)[1, :, 1])
 
     core = hrl_jax.load_model(english.config.guard.model, "float32")
