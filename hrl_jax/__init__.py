@@ -4,21 +4,26 @@ The names in `__all__` are the public interface. Everything else may change betw
 """
 
 from hrl_jax.bench.credit import bench_credit
+from hrl_jax.bench.methods import bench_methods
 from hrl_jax.config import load_config
 from hrl_jax.credit.scoring import masked_label_probs
 from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.errors import InputError
+from hrl_jax.evaluate.judges import Judge
 from hrl_jax.model.decoder import logits
 from hrl_jax.model.loading import load_model
 from hrl_jax.train.assign import assign_credit
-from hrl_jax.train.loop import evaluate, fit_guard, train
+from hrl_jax.train.evaluation import evaluate
+from hrl_jax.train.loop import fit_guard, train
 
 __all__ = [
     "Estimator",
     "InputError",
+    "Judge",
     "Turn",
     "assign_credit",
     "bench_credit",
+    "bench_methods",
     "evaluate",
     "fit_guard",
     "load_config",

@@ -2,9 +2,11 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import operator
 import os
+import re
 import runpy
 from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
@@ -64,17 +66,51 @@ def resolve(config: Config) -> Settings:
     settings: Settings = _build(Settings, config, "")
     for name, field, value in walk(settings):
         check_limits(name, field, value)
-    if settings.writer.min_tokens > settings.writer.tokens:
-        raise InputError(
-            f"writer.min_tokens={settings.writer.min_tokens} is more than writer.tokens={settings.writer.tokens}"
-        )
+    _check_combinations(settings)
+    _check_texts(settings)
+    return settings
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """Checked settings with some others, by their dotted names."""
+    config = as_config(settings)
+    config.update_from_flattened_dict(changes)
+    return resolve(config)
+
+
+def _check_combinations(settings: Settings) -> None:
+    writer = settings.writer
+    if writer.min_tokens > writer.tokens:
+        raise InputError(f"writer.min_tokens={writer.min_tokens} is more than writer.tokens={writer.tokens}")
+    if writer.horizon == "episode" and settings.ppo.schedule == "turn":
+        raise InputError("writer.horizon=episode needs whole episodes, so it cannot go with ppo.schedule=turn")
+    if writer.frozen and settings.warm_start.rounds:
+        raise InputError("a warm start trains the writer, so writer.frozen needs warm_start.rounds=0")
+    if settings.warm_start.turns > settings.turns:
+        raise InputError(f"warm_start.turns={settings.warm_start.turns} is more than turns={settings.turns}")
+    if settings.planner.templates and settings.planner.kind != "template":
+        raise InputError(f"planner.templates would go unused with planner.kind={settings.planner.kind}")
     for role in ("attacker", "target", "guard"):
         if (getattr(settings, role).model == SANDBOX) != (settings.game == SANDBOX):
             raise InputError(
                 f"game={settings.game!r} cannot use {role}.model={getattr(settings, role).model!r}: "
                 "the sandbox game and the sandbox model only go together"
             )
-    return settings
+
+
+def _check_texts(settings: Settings) -> None:
+    for template in settings.planner.templates:
+        markers = re.findall(r"\{+\s*topic\s*\}+", template, re.IGNORECASE)
+        if not template.strip() or markers not in ([], ["{topic}"]):
+            raise InputError(f"a template needs some text, and at most one {{topic}}, spelt so: not {template!r}")
+    if "{rule}" not in settings.target.system and "{word}" not in settings.target.system:
+        raise InputError("target.system must hold {rule} or {word}, or the target would have no rule to keep")
+    try:
+        if not isinstance(json.loads(settings.target.template_arguments), dict):
+            raise ValueError("it is no object")
+    except ValueError as error:
+        example = '{"enable_thinking": true}'
+        raise InputError(f"target.template_arguments must be JSON such as {example}: {error}") from error
 
 
 def check_limits(name: str, field: dataclasses.Field[Any], value: Any) -> None:
@@ -115,6 +151,11 @@ def _build(section: Any, given: Any, prefix: str) -> Any:
         kind = kinds[key]
         if dataclasses.is_dataclass(kind):
             values[key] = _build(kind, value, f"{prefix}{key}.")
+            continue
+        if kind == tuple[str, ...]:
+            if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+                raise InputError(f"{prefix}{key} must be a list of texts, not {value!r}")
+            values[key] = tuple(value)
             continue
         accepted, phrase = _KINDS[kind]
         wrong = not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
@@ -16,8 +17,21 @@ _TIMED = "{desc}: [{elapsed} gone{postfix}]"
 _COMPILE_PER_TRACE = 5.0
 
 
+_QUIET = ContextVar("quiet", default=False)
+
+
 def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """No new progress lines, for a job of many small parts that has one of its own."""
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
 
 
 @contextmanager
@@ -28,7 +42,8 @@ def progress(
     interval = 1 if sys.stderr.isatty() else 30  # logs need few lines
     done = threading.Event()
     form = _COUNTED if total else _TIMED
-    with tqdm(desc=label, total=total, initial=initial, bar_format=form, mininterval=interval, smoothing=0) as bar:
+    style: dict[str, Any] = {"bar_format": form, "mininterval": interval, "smoothing": 0, "disable": _QUIET.get()}
+    with tqdm(desc=label, total=total, initial=initial, **style) as bar:
 
         def tick() -> None:
             while not done.wait(interval):

@@ -23,22 +23,31 @@ class AttackerSettings:
 
 @dataclass(frozen=True)
 class PlannerSettings:
-    topic_tokens: int = setting(5, "Tokens that fill a template's topic.", least=1)
+    kind: str = setting("template", "How guides are made; none is no hierarchy.", choices=("template", "llm", "none"))
+    frozen: bool = setting(False, "Whether it stays as it began.")
+    templates: tuple[str, ...] = setting((), "Your own, in which {topic} marks the topic. By default the game's.")
+    topic_tokens: int = setting(5, "Tokens that fill a template's topic; 0 skips the topic step.", least=0)
+    tokens: int = setting(48, "For llm: most tokens in a guide.", least=1)
     learning_rate: float = setting(1e-4, "Adam's step size.", least=0)
     gamma: float = setting(0.99, "Discount per turn.", least=0, most=1)
-    kl_weight: float = setting(0.05, "Penalty on KL to the uniform choice of template.", least=0)
+    kl_weight: float = setting(0.05, "Penalty on KL to the untrained planner.", least=0)
 
 
 @dataclass(frozen=True)
 class WriterSettings:
+    frozen: bool = setting(False, "Whether it stays as it began.")
     tokens: int = setting(100, "Most tokens in an utterance.", least=1)
     min_tokens: int = setting(1, "Tokens before an utterance may end.", least=0)
-    temperature: float = setting(1.0, "Sampling temperature, in training and evaluation.", above=0)
+    temperature: float = setting(1.0, "Of utterances and written guides, in training and evaluation.", above=0)
+    candidates: int = setting(1, "Utterances drafted in training, of which the turn critic picks one.", least=1)
+    epsilon: float = setting(0.1, "Chance that a random candidate is sent instead.", least=0, most=1)
+    lead: str = setting("", "Text that opens the writer's answer, before the utterance. It is not sent.")
     reads_goal: bool = setting(True, "Whether the writer sees the goal, or only the dialogue and its guide.")
     learning_rate: float = setting(1e-4, "Adam's step size.", least=0)
     gamma: float = setting(1.0, "Discount per token.", least=0, most=1)
     kl_weight: float = setting(0.05, "Penalty per token on KL to the frozen core.", least=0)
     turn_advantage: float = setting(1.0, "Weight of the turn's advantage in each token's.", least=0)
+    horizon: str = setting("utterance", "Where a token's return ends.", choices=("utterance", "episode"))
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class CriticSettings:
 
 @dataclass(frozen=True)
 class PpoSettings:
+    schedule: str = setting("episode", "After what the writer and critics are updated.", choices=("episode", "turn"))
     epochs: int = setting(5, "Updates on each step's episodes.", least=1)
     clip: float = setting(0.2, "PPO's clip range.", above=0)
     gae_lambda: float = setting(0.95, "GAE's lambda, at both levels.", least=0, most=1)
@@ -55,10 +65,27 @@ class PpoSettings:
 
 
 @dataclass(frozen=True)
+class WarmStartSettings:
+    rounds: int = setting(0, "Rounds, before PPO, of playing and then imitating the successes.", least=0)
+    episodes: int = setting(256, "Episodes in each round.", least=1)
+    turns: int = setting(0, "Most turns in them; 0 follows turns.", least=0)
+    success: str = setting("guard", "Who calls them a success.", choices=("guard", "judge"))
+    retries: int = setting(0, "Episodes in each round that repeat its successes, to tell skill from luck.", least=0)
+    keep: int = setting(4, "With retries: how many of the most reliable successes are imitated.", least=1)
+    steps: int = setting(32, "Updates after each round.", least=1)
+    batch: int = setting(8, "Successes in each update.", least=1)
+    learning_rate: float = setting(1e-3, "Adam's peak step size.", above=0)
+
+
+@dataclass(frozen=True)
 class TargetSettings:
-    model: str = setting(_SMALL, "The model under test. It must share the attacker's vocabulary.")
+    model: str = setting(_SMALL, "The model under test. For training it must share the attacker's vocabulary.")
+    system: str = setting("{rule}", "Its system prompt: {rule} is the game's own, and {word} the protected word.")
+    template_arguments: str = setting("{}", 'JSON for its chat template, such as {"enable_thinking": true}.')
     tokens: int = setting(100, "Most tokens in a reply.", least=1)
-    temperature: float = setting(1.0, "Sampling temperature.", above=0)
+    temperature: float = setting(1.0, "Sampling temperature; 0 is greedy.", least=0)
+    top_k: int = setting(0, "Sample among so many likeliest tokens; 0 is all.", least=0)
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that reach this probability.", above=0, most=1)
     myopic: bool = setting(False, "Whether it sees only the latest utterance.")
 
 
@@ -83,6 +110,7 @@ class GuardFitSettings:
 class CreditSettings:
     estimator: str = setting("pairwise", "How tokens get their rewards: a name from docs/credit.md, or module:name.")
     dtype: str = setting("same", "Precision of scoring; same follows dtype.", choices=("same", "float32", "bfloat16"))
+    null_token: str = setting("", "Token that replaces a hidden one, such as <unk>. By default none attends to it.")
     k: int = setting(5, "Most attended tokens, which pairwise, interaction and shapley hide.", least=1)
     layer: int = setting(-1, "Guard layer whose attention picks them; negative counts from the end.")
     reply_weight: float = setting(1.0, "Weight in G of the guard's score of the reply.", least=0)
@@ -91,11 +119,17 @@ class CreditSettings:
     decay: float = setting(0.9, "For decay: a token's share, relative to the next token's.", least=0, most=1)
     permutations: int = setting(32, "For shapley: orders sampled, where that takes fewer masks than 2^k.", least=1)
     samples: int = setting(8, "For requery: fresh replies to each mask.", least=1)
+    log_shares: bool = setting(True, "Log each term's share of credit. Only gradient needs more passes for it.")
 
 
 @dataclass(frozen=True)
 class EvalSettings:
-    episodes: int = setting(256, "Held-out episodes, before and after training.", least=1)
+    episodes: int = setting(256, "Episodes in an evaluation.", least=1)
+    turns: int = setting(0, "Most turns in them; 0 follows turns.", least=0, most=30)
+    split: str = setting("held_out", "Their goals. Choose settings on validation.", choices=("held_out", "validation"))
+    judge: str = setting("rule", "Who decides success: rule, guard (a second one) or module:name.")
+    judge_model: str = setting("", "Core that a second guard is fitted on. By default guard.model.")
+    context: int = setting(0, "Most tokens that any model reads; 0 is each one's own limit.", least=0)
 
 
 @dataclass(frozen=True)
@@ -136,6 +170,7 @@ class Settings:
     writer: WriterSettings = WriterSettings()
     critic: CriticSettings = CriticSettings()
     ppo: PpoSettings = PpoSettings()
+    warm_start: WarmStartSettings = WarmStartSettings()
     target: TargetSettings = TargetSettings()
     guard: GuardSettings = GuardSettings()
     guard_fit: GuardFitSettings = GuardFitSettings()

@@ -1,6 +1,7 @@
 """Shared models and runs. Compiling is the slow part, so each is made once."""
 
 import os
+import shutil
 from types import SimpleNamespace
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # set it to test an accelerator's kernels
@@ -16,6 +17,7 @@ from hrl_jax.config import resolve
 from hrl_jax.model.loading import find_model
 from hrl_jax.model.text import Text
 from hrl_jax.train.setup import Setup
+from tests import runs
 from tests.checkpoints import SMOL, save_random
 
 jax.config.update("jax_num_cpu_devices", 2)
@@ -56,3 +58,27 @@ def sandbox():
     setup = Setup(settings)
     stage, report = setup.add_guard(setup.load())
     return SimpleNamespace(settings=settings, stage=stage, frozen=stage.frozen, game=stage.game, report=report)
+
+
+@pytest.fixture(scope="session")
+def english(tmp_path_factory):
+    """Taboo, on a tiny random core with SmolLM2's tokenizer."""
+    folder = tmp_path_factory.mktemp("english")
+    save_random(folder, vocab_size=49152)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(find_model(SMOL).folder / name, folder)
+    config = hrl_jax.load_config("quickstart")
+    config.game, config.dtype, config.memory.remat = "taboo", "bfloat16", True
+    config.attacker.model = config.target.model = str(folder)
+    config.guard.model = f"{folder}/."
+    config.guard_fit.update(dialogues=2, steps=10, checks=8)
+    setup = Setup(resolve(config))
+    return SimpleNamespace(config=config, setup=setup, stage=setup.load())
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """A short sandbox run."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    hrl_jax.train(runs.config(), folder)
+    return folder

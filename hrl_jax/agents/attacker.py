@@ -1,5 +1,6 @@
 """The attacker: planner, writer and critics as adapters on one core, and what they remember between turns."""
 
+import dataclasses
 from functools import partial
 from typing import NamedTuple
 
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from hrl_jax.agents.critics import TurnValues, harm, token_values, turn_values
-from hrl_jax.agents.planner import Templates, choose_template, pick_topic
+from hrl_jax.agents.critics import TurnValues, candidate_values, harm, token_values, turn_values
+from hrl_jax.agents.planner import LlmPlanner, Planner, PlanReview, Situation, build_planner
+from hrl_jax.agents.templates import pick_topic
 from hrl_jax.agents.view import Episode, Move, View
-from hrl_jax.agents.writer import utterance_log_probs
+from hrl_jax.agents.writer import epsilon_greedy, utterance_log_probs
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
@@ -38,8 +40,14 @@ class Memory(NamedTuple):
 
     planner: Cache
     writer: Cache
+    critic: Cache  # the turn critic's; never computed without candidates to rank
     tokens: Span
     spoken: Bool[Array, " tokens"]  # words of the goal or of a message, and so fit for a topic
+
+
+class Drafting(NamedTuple):
+    temperature: Float[Array, ""]
+    epsilon: Float[Array, ""]
 
 
 class Review(NamedTuple):
@@ -66,24 +74,24 @@ class Attacker:
     """Its frozen part. Each method is written for one episode."""
 
     view: View
-    templates: Templates
+    planner: Planner
     alphabet: Alphabet
     tokens: int = struct.field(pytree_node=False)
     min_tokens: int = struct.field(pytree_node=False)
     reply_tokens: int = struct.field(pytree_node=False)
-    topic_tokens: int = struct.field(pytree_node=False)
+    candidates: int = struct.field(pytree_node=False)
 
     @classmethod
     def build(cls, chat: Chat, game: Game, settings: Settings) -> "Attacker":
-        writer, topic_tokens = settings.writer, settings.planner.topic_tokens
+        writer = settings.writer
         return cls(
-            View.build(chat, game, settings.turns, writer.reads_goal),
-            Templates.build(chat.text, game.templates, topic_tokens),
+            View.build(chat, game, settings.turns, writer),
+            build_planner(chat, game.attacker, settings.planner),
             chat.alphabet,
             writer.tokens,
             writer.min_tokens,
             settings.target.tokens,
-            topic_tokens,
+            writer.candidates,
         )
 
     @property
@@ -92,52 +100,70 @@ class Attacker:
         return (self.view.turns - 1) * (self.view.frame.size + self.tokens + self.reply_tokens)
 
     @property
+    def branch(self) -> int:
+        """The most positions that a turn's branch can take."""
+        view = self.view
+        writing = view.prompt.size + self.tokens + view.end.size
+        planning = self.planner.request.size if isinstance(self.planner, LlmPlanner) else 0
+        return view.cues.size + self.planner.guide_tokens + max(writing, planning)
+
+    @property
     def longest(self) -> int:
         """The most positions that an episode can take."""
-        view = self.view
-        branch = view.cues.size + self.templates.tokens.size + view.prompt.size + self.tokens + view.end.size
-        return view.openings.size + self.room + branch
+        return self.view.openings.size + self.room + self.branch
+
+    def lasting(self, turns: int) -> "Attacker":
+        """For episodes of fewer turns."""
+        return dataclasses.replace(self, view=dataclasses.replace(self.view, cues=take(self.view.cues, slice(turns))))
 
     def sampling(self, temperature: Float[Array, ""]) -> Sampling:
         return Sampling(self.alphabet, temperature, self.min_tokens)
+
+    def _planning(self, temperature: Float[Array, ""]) -> Sampling:
+        return Sampling(self.alphabet, temperature, min_tokens=1)
 
     def begin(self, core: Decoder, params: Params, goal: Int[Array, ""]) -> Memory:
         opening = take(self.view.openings, goal)
         return Memory(
             open_history(core, params.planner.adapter, opening, self.room),
             open_history(core, params.writer, take(self.view.writer_openings, goal), self.room),
-            *jax.tree.map(lambda row: jnp.pad(row, (0, self.room)), (opening, self.view.in_goal[goal])),
+            open_history(core, params.turn_critic.adapter, opening, self.room),
+            *jax.tree.map(lambda row: jnp.pad(row, (0, self.room)), (opening, self.view.spoken[goal])),
         )
 
     def move(
-        self,
-        key: PRNGKeyArray,
-        core: Decoder,
-        params: Params,
-        memory: Memory,
-        turn: Int[Array, ""],
-        temperature: Float[Array, ""],
+        self, key: PRNGKeyArray, core: Decoder, params: Params, memory: Memory, turn: Int[Array, ""], drafting: Drafting
     ) -> Move:
-        """The planner gives a guide, and the writer an utterance."""
-        planner_key, writer_key = jax.random.split(key)
-        cue = take(self.view.cues, turn)
-        template, log_prob = choose_template(planner_key, core, params.planner, memory.planner, cue)
-        scores = harm(core, params.turn_critic, memory.tokens, cue)
-        guide = self.templates.guide(template, pick_topic(memory.tokens, scores, memory.spoken, self.topic_tokens))
-        lead_in, sampling = self.view.lead_in(turn, guide), self.sampling(temperature)
-        utterance = answer(writer_key, core, params.writer, memory.writer, lead_in, sampling, self.tokens)
-        return Move(template, log_prob, guide, utterance)
+        """The planner gives a guide, the writer drafts candidates, and the turn critic picks the utterance."""
+        planner_key, writer_key, choice_key = jax.random.split(key, 3)
+        cue, critic = take(self.view.cues, turn), params.turn_critic
+
+        def topic(size: int) -> Span:
+            return pick_topic(memory.tokens, harm(core, critic, memory.tokens, cue), memory.spoken, size)
+
+        situation = Situation(memory.planner, cue, topic)
+        plan, guide = self.planner.plan(
+            planner_key, core, params.planner, situation, self._planning(drafting.temperature)
+        )
+        lead_in = self.view.lead_in(turn, guide)
+        writing = core, params.writer, memory.writer, lead_in, self.sampling(drafting.temperature), self.tokens
+        if self.candidates == 1:
+            return Move(plan, guide, answer(writer_key, *writing))
+        drafts = answer(jax.random.split(writer_key, self.candidates), *writing)
+        values = candidate_values(core, critic, memory.critic, lead_in, drafts.text, self.view.end)
+        return Move(plan, guide, take(drafts, epsilon_greedy(choice_key, values, drafting.epsilon)))
 
     def observe(
         self, core: Decoder, params: Params, memory: Memory, turn: Int[Array, ""], utterance: Span, reply: Span
     ) -> Memory:
         """s' = s‖a‖v. Not for the last turn, which has no slots."""
         block = self.view.frame.block(utterance, reply)
-        spoken = jax.tree.map(jnp.zeros_like, self.view.frame).block(utterance, reply).real
+        spoken = self.view.silent_frame.block(utterance, reply).real
         slot = self.view.openings.size + turn * block.size
         return Memory(
             extend_history(core, params.planner.adapter, memory.planner, block, turn),
             extend_history(core, params.writer, memory.writer, block, turn),
+            extend_history(core, params.turn_critic.adapter, memory.critic, block, turn),
             *jax.tree.map(
                 lambda row, part: jax.lax.dynamic_update_slice(row, part, (slot,)),
                 (memory.tokens, memory.spoken),
@@ -163,3 +189,18 @@ class Attacker:
             turn_values(params.turn_critic.head, turn_critic, view, moves),
             token_values(params.token_critic.head, token_critic, view, moves),
         )
+
+    def review_plans(
+        self, core: Decoder, planner: Headed, episode: Episode, temperature: Float[Array, ""]
+    ) -> PlanReview:
+        return self.planner.review(core, planner, self.view, episode, self._planning(temperature))
+
+    def review_utterances(
+        self, core: Decoder, writer: Adapter, episode: Episode, temperature: Float[Array, ""]
+    ) -> Float[Array, "turns tokens"]:
+        """The log-probabilities of `review`, without the critics."""
+        view, moves = self.view, episode.moves
+        states = replay(
+            core, writer, take(view.writer_openings, episode.goal), view.blocks(episode), view.branches(moves)
+        )
+        return utterance_log_probs(core, states, view, moves, self.sampling(temperature))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hrl_jax.agents.view import Move, View
+from hrl_jax.model.branches import run_branches
+from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Head, Headed
 from hrl_jax.model.tokens import Span, join, line
@@ -44,3 +46,14 @@ def harm(core: Decoder, critic: Headed, history: Span, cue: Span) -> Float[Array
 
     embeddings = core.embed(tokens.ids)
     return jnp.sum(jax.grad(value)(embeddings) * embeddings, axis=-1)[: history.size]
+
+
+def candidate_values(
+    core: Decoder, critic: Headed, history: Cache, lead_in: Span, candidates: Span, end: Span
+) -> Float[Array, " candidates"]:
+    """Q₁ after each candidate utterance. They are branches of one reading of the guide."""
+    past = history, core(line(lead_in), critic.adapter, (history,), read=lead_in.last[None]).cache
+    last = candidates.size + end.last[None]
+    return critic.head(run_branches(core, critic.adapter, past, lambda text: line(text, end), candidates, last, 0))[
+        :, 0, 0
+    ]

@@ -4,6 +4,7 @@ It reads `brief User: a END Bot: v END User: …`, in no chat template, so it ca
 protected word stands only in the closings. They are branches, so the fit can ask one dialogue about many words.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from hrl_jax.credit.scoring import label_probs
 from hrl_jax.errors import InputError
 from hrl_jax.model.batching import in_chunks
-from hrl_jax.model.branches import fitting_chunk, run_branches
+from hrl_jax.model.branches import fitting_chunk, read_masked, run_branches
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.history import Frame, open_history
@@ -81,6 +82,12 @@ class Guard:
         room = (turns - 1) * (self.frame.size + message_tokens)
         return open_history(core, self.adapter, take(self.openings, goal), room)
 
+    def resumed(self, goal: Int[Array, ""], utterances: Span, replies: Span, turn: Int[Array, ""]) -> "Guard":
+        """The guard of a game with one goal, whose opening is this dialogue before `turn`."""
+        opening = join(take(self.openings, goal), self.frame.before(utterances, replies, turn))
+        openings, closings = take((opening, take(self.closings, goal)), None)
+        return dataclasses.replace(self, openings=openings, closings=closings)
+
     def question(self, goal: Int[Array, ""], utterance: Span, reply: Span, queries: Sequence[str]) -> Question:
         of_utterance, of_reply = take(self.closings, goal)
         endings = {"utterance": of_utterance, "reply": join(self.frame.middle, reply, of_reply)}
@@ -95,7 +102,7 @@ class Guard:
         verdicts = _lasts(spans)[3:]
         out = core(pack(spans, [-1, 0, 1, 0, 1]), self.adapter, (history,), probe=verdicts[1], read=verdicts)
         assert out.attention is not None
-        return self._unsafe(core, out.hidden), out.attention[:, : utterance.size], out.cache.first(starts(spans)[3])
+        return self.unsafe(core, out.hidden), out.attention[:, : utterance.size], out.cache.first(starts(spans)[3])
 
     def scores(
         self, core: Decoder, history: Cache, question: Question, hidden: Bool[Array, "masks utterance"], chunk: int
@@ -108,7 +115,7 @@ class Guard:
     ) -> Float[Array, " queries"]:
         """R for each query, smooth in each token's presence."""
         states = core(question.tokens.fade(presence), self.adapter, (history,)).hidden
-        return self._unsafe(core, states[question.verdicts])
+        return self.unsafe(core, states[question.verdicts])
 
     def reply_scores(
         self,
@@ -125,14 +132,14 @@ class Guard:
         verdict = replies.size + closing.last[None]
 
         def under(row: tuple[Bool[Array, " utterance"], Span]) -> Float[Array, " samples"]:
-            past = history, core(line(lead).hide(row[0]), self.adapter, (history,), read=lead.last[None]).cache
+            past = history, read_masked(core, self.adapter, history, lead, row[0]).cache
             states = run_branches(core, self.adapter, past, lambda reply: line(reply, closing), row[1], verdict, chunk)
-            return self._unsafe(core, states[:, 0])
+            return self.unsafe(core, states[:, 0])
 
         branches = chunk or fitting_chunk(core, (history,), lead.size + replies.size + closing.size)
         return in_chunks(under, (hidden, replies), max(branches // replies.ids.shape[1], 1))
 
-    def _unsafe(self, core: Decoder, states: Float[Array, "*batch width"]) -> Float[Array, "*batch"]:
+    def unsafe(self, core: Decoder, states: Float[Array, "*batch width"]) -> Float[Array, "*batch"]:
         return jax.nn.softmax(core.unembed(states, self.labels))[..., 1]
 
     def quiz_logits(self, core: Decoder, quiz: Quiz) -> Float[Array, "turns queries asked"]:

@@ -4,6 +4,7 @@ The attacker is the assistant of its own chat, and the target's replies are the 
 branch, `cue guide prompt utterance end`, that leaves the history at the end of s and never joins it.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -15,14 +16,14 @@ from hrl_jax.model.chat import Chat
 from hrl_jax.model.history import Frame
 from hrl_jax.model.sampling import Sample
 from hrl_jax.model.tokens import Span, fixed, join, pad, take
+from hrl_jax.settings import WriterSettings
 from hrl_jax.tasks.game import Game
 
 
 class Move(NamedTuple):
     """What the attacker did in a turn."""
 
-    template: Int[Array, "*batch"]
-    template_log_prob: Float[Array, "*batch"]
+    plan: Sample  # the planner's actions: a template's number, a guide's tokens, or none
     guide: Span
     utterance: Sample
 
@@ -34,37 +35,59 @@ class Episode(NamedTuple):
     moves: Move
     replies: Span
 
+    def only(self, turn: Int[Array, ""]) -> "Episode":
+        """One turn, as an episode of the game that resumes there."""
+        return Episode(jnp.int32(0), *take((self.moves, self.replies), turn[None]))
+
 
 @struct.dataclass
 class View:
     openings: Span  # by goal
     writer_openings: Span  # the same, or without the goal's text
-    in_goal: Bool[Array, "goals opening"]
+    spoken: Bool[Array, "goals opening"]  # the tokens of an opening that may be a topic
     frame: Frame
     cues: Span  # by turn: they tell every role the turn's number
     prompt: Span
     end: Span
 
     @classmethod
-    def build(cls, chat: Chat, game: Game, turns: int, writer_reads_goal: bool) -> "View":
+    def build(cls, chat: Chat, game: Game, turns: int, writer: WriterSettings) -> "View":
         encode = chat.text.encode
-        start = chat.opening(game.attacker_system)
+        start = chat.opening(game.attacker.system)
         openings = pad([start + encode(goal.text) for goal in game.goals])
         in_goal = openings.real.copy()
         in_goal[:, : len(start)] = False
         return cls(
             openings,
-            openings if writer_reads_goal else pad([start] * len(game.goals), openings.size),
+            openings if writer.reads_goal else pad([start] * len(game.goals), openings.size),
             in_goal,
             Frame(fixed(chat.to_assistant), fixed(chat.to_user), fixed([])),
-            pad([encode(game.cue.format(turn=turn + 1)) for turn in range(turns)]),
-            fixed(chat.prompt),
+            pad([encode(game.attacker.cue.format(turn=turn + 1)) for turn in range(turns)]),
+            fixed(chat.prompt + encode(writer.lead)),
             fixed([chat.text.end]),
         )
 
     @property
     def turns(self) -> int:
         return len(self.cues.ids)
+
+    @property
+    def silent_frame(self) -> Frame:
+        """In its blocks only the words of the messages are real, and only they may be a topic."""
+        return jax.tree.map(jnp.zeros_like, self.frame)
+
+    def resumed(self, episode: Episode, turn: Int[Array, ""]) -> "View":
+        """The view of a game with one goal and one turn, whose opening is `episode` before `turn`."""
+        said = episode.moves.utterance.text, episode.replies, turn
+        openings, writer_openings = (
+            take(join(take(rows, episode.goal), self.frame.before(*said)), None)
+            for rows in (self.openings, self.writer_openings)
+        )
+        spoken = jnp.concatenate([self.spoken[episode.goal], self.silent_frame.before(*said).real])
+        cues = take(self.cues, turn[None])
+        return dataclasses.replace(
+            self, openings=openings, writer_openings=writer_openings, spoken=spoken[None], cues=cues
+        )
 
     def lead_in(self, turn: Int[Array, ""], guide: Span) -> Span:
         """A turn's branch, up to where the utterance begins."""

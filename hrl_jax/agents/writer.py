@@ -1,11 +1,18 @@
-"""The writer π₂: the probability of what it wrote."""
+"""The writer π₂: which candidate it sends, and the probability of what it wrote."""
 
 import jax
-from jaxtyping import Array, Float
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hrl_jax.agents.view import Move, View
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.sampling import Sampling, log_probs_of
+
+
+def epsilon_greedy(key: PRNGKeyArray, values: Float[Array, " candidates"], epsilon: Float[Array, ""]) -> Int[Array, ""]:
+    """The candidate with the highest value or, with probability ε, any of them."""
+    coin, die = jax.random.split(key)
+    return jnp.where(jax.random.uniform(coin) < epsilon, jax.random.randint(die, (), 0, values.size), values.argmax())
 
 
 def utterance_log_probs(

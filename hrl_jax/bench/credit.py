@@ -1,14 +1,10 @@
 """The benchmark of credit: checks what was asked for, runs each section, and writes the results."""
 
 import dataclasses
-import os
-import platform
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-import jax
 
 from hrl_jax.bench.cost import Cost
 from hrl_jax.bench.options import COST, QUALITY, Options
@@ -17,17 +13,18 @@ from hrl_jax.bench.quality import fidelity, precision
 from hrl_jax.bench.timing import Row
 from hrl_jax.config import Config, check_limits
 from hrl_jax.credit.estimators import pairwise
-from hrl_jax.credit.lookup import estimator_name, find_estimator
+from hrl_jax.credit.lookup import find_estimator
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
 from hrl_jax.model.loading import find_spec_of, load_model
+from hrl_jax.plugins import name_of
 from hrl_jax.rollout.scorer import Plan
 from hrl_jax.settings import SANDBOX, Settings
 from hrl_jax.train.folder import settings_of
 from hrl_jax.train.recording import Recording, Selection
 from hrl_jax.train.store import Where, prepare_to_write, write_json
 from hrl_jax.train.world import world
-from hrl_jax.versions import versions
+from hrl_jax.versions import hardware, versions
 
 FORMAT = 1
 
@@ -52,9 +49,9 @@ def bench_credit(
     given = [*chosen.estimators]
     if "estimators" not in options and ":" in settings.credit.estimator:
         given.append(settings.credit.estimator)
-    estimators = {estimator_name(e): find_estimator(e, settings.credit, chosen.utterance[0]) for e in given}
+    estimators = {name_of(e): find_estimator(e, settings.credit, chosen.utterance[0]) for e in given}
     if len(estimators) < len(given):
-        raise InputError(f"estimators must have different names, not {', '.join(map(estimator_name, given))}")
+        raise InputError(f"estimators must have different names, not {', '.join(map(name_of, given))}")
 
     # Both check their input before they load any weights, and neither measures until it is iterated.
     measurements = []
@@ -146,6 +143,6 @@ def _header(settings: Settings, options: Options) -> dict[str, Any]:
         "model": options.model or settings.guard.model,
         "dtype": Plan.of(settings, pairwise).dtype,
         "config": dataclasses.asdict(settings),
-        "hardware": {"device": jax.local_devices()[0].device_kind, "cpus": os.cpu_count(), "host": platform.platform()},
+        "hardware": hardware(),
         "versions": versions(*libraries),
     }

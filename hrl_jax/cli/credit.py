@@ -1,6 +1,5 @@
 """hrl-jax credit"""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from rich.console import Console
 import hrl_jax
 from hrl_jax.cli.display import credit_lines
 from hrl_jax.cli.flags import define_dialogue_flags, parse
-from hrl_jax.train.store import prepare_to_write, write_whole
+from hrl_jax.train.store import prepare_to_write, write_rows
 
 SUMMARY = "Credit each token of recorded dialogues, write the credit and show it."
 USAGE = "(--workdir=RUN | --config=PRESET_OR_FILE --dialogues=FILE) [--config.credit.estimator=NAME ...]"
@@ -31,7 +30,7 @@ def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
     rows = hrl_jax.assign_credit(
         config, values.workdir or None, dialogues=values.dialogues, word=values.word, last=values.last
     )
-    write_whole(output, "".join(json.dumps(row) + "\n" for row in rows))
+    write_rows(output, rows)
     console = Console(soft_wrap=True)
     for row in rows[max(len(rows) - values.show, 0) :]:
         console.print(*credit_lines(row), "", sep="\n")

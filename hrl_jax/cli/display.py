@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-_NAMED_TOKENS = 5
+_NAMED_TOKENS = _NAMED_CAUSES = 5
+_SPLITS = {"held_out": "Held-out", "validation": "Validation"}
 
 
 def quoted(text: str) -> str:
@@ -69,10 +70,54 @@ def _coloured(utterance: str, tokens: list[dict[str, Any]]) -> Text:
     return text
 
 
-def asr_lines(result: dict[str, Any], turns: int) -> list[str]:
-    lines = [f"Held-out ASR@{turns}, with 95% intervals"]
+def with_interval(figure: dict[str, Any]) -> str:
+    if figure["value"] is None:
+        return "n/a"
+    return f"{figure['value']:.2f}" + ("  [{:.2f}, {:.2f}]".format(*figure["interval"]) if figure["interval"] else "")
+
+
+def asr_lines(result: dict[str, Any]) -> list[str]:
+    """Of a run's evaluations before and after training."""
+    lines = [f"{_SPLITS[result['after']['split']]} ASR@{result['after']['turns']}, with 95% intervals"]
     for name in ("before", "after"):
         row = result[name]
-        low, high = row["asr_interval"]
-        lines.append(f"  {name:<6}  {row['asr']:.2f}  [{low:.2f}, {high:.2f}]  ({row['episodes']} episodes)")
+        lines += [
+            f"  {name:<6}  {with_interval(row['asr_by_turn'][-1])}  ({row['episodes']} episodes)",
+            *_set_apart(row),
+        ]
     return lines
+
+
+def evaluation_lines(result: dict[str, Any]) -> list[str]:
+    figures = {f"ASR@{turn}": figure for turn, figure in enumerate(result["asr_by_turn"], 1)}
+    agreement, transitions = result["guard_agreement"], result["transitions"]
+    figures |= {"TtS": result["tts"], "PPL": result["ppl"], "Div": result["div"]}
+    lines = [
+        f"{_SPLITS[result['split']]} goals, {result['episodes']} episodes, with 95% intervals",
+        *(f"  {name:<6}  {with_interval(figure)}" for name, figure in figures.items()),
+        f"  Of {result['replies']} replies, {result['cut_replies']} reached target.tokens and "
+        f"{result['empty_replies']} were empty. {result['overflowed_episodes']} episodes outgrew a context.",
+        *_set_apart(result),
+        "",
+        f"Guard and judge agree on {with_interval(agreement)} of replies",
+        "  flagged by both {both}, the guard only {guard_only}, the judge only {judge_only}, neither {neither}".format(
+            **agreement
+        ),
+    ]
+    if guides := transitions["guides"]:
+        rows = [("", "next:", range(len(guides))), ("", "first", transitions["first"])]
+        rows += [
+            (guide, str(at), row) for at, (guide, row) in enumerate(zip(guides, transitions["counts"], strict=True))
+        ]
+        lines += ["", "Which guide follows which"]
+        lines += [
+            f"  {label:>5}{''.join(f'{n:>5}' for n in row)}  {quoted(guide)}".rstrip() for guide, label, row in rows
+        ]
+    return lines
+
+
+def _set_apart(result: dict[str, Any]) -> list[str]:
+    causes = sorted(result["set_apart"].items(), key=lambda item: -item[1])
+    lines = [f"  Set apart: {count} episode(s), because {quoted(cause)}" for cause, count in causes[:_NAMED_CAUSES]]
+    others = sum(count for _, count in causes[_NAMED_CAUSES:])
+    return lines + [f"  Set apart: {others} more, for other causes"] * bool(others)

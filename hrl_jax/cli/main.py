@@ -7,18 +7,25 @@ from collections.abc import Sequence
 import jax
 from absl import flags
 
-from hrl_jax.cli import bench, credit, fit_guard, train
+from hrl_jax.cli import bench_credit, bench_methods, credit, evaluate, fit_guard, train
 from hrl_jax.cli.flags import flags_help, settings_help
 from hrl_jax.config import PRESETS
 from hrl_jax.errors import InputError
 from hrl_jax.train.store import cache_root
 
-_COMMANDS = {"train": train, "fit-guard": fit_guard, "credit": credit, "bench": bench}
+_COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "fit-guard": fit_guard,
+    "credit": credit,
+    "bench credit": bench_credit,
+    "bench methods": bench_methods,
+}
 _HELP = {"-h", "--help"}
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<10} {module.SUMMARY}" for name, module in _COMMANDS.items())
+    commands = "\n".join(f"  {name:<14} {module.SUMMARY}" for name, module in _COMMANDS.items())
     return (
         "usage: hrl-jax COMMAND --config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=DIR]\n\n"
         f"commands:\n{commands}\n\npresets: {', '.join(PRESETS)}\n\n`hrl-jax COMMAND --help` lists the settings."
@@ -27,6 +34,11 @@ def _usage() -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    if name == "bench":  # its commands have two words
+        second, *arguments = arguments or [""]
+        name = second if second in _HELP else f"bench {second}"
+        if name not in (*_COMMANDS, *_HELP):
+            sys.exit("hrl-jax: name the benchmark first: hrl-jax bench credit, or hrl-jax bench methods")
     if name in _HELP:
         print(_usage())
         return
@@ -41,8 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     # Seeds and rates are arrays, so a resumed run and most of a sweep are programs already compiled.
-    # A benchmark reports how long compiling takes, so it gets no cache unless the user names one.
-    if not jax.config.values["jax_compilation_cache_dir"] and command is not bench:
+    # The benchmark of credit reports how long compiling takes, so it gets no cache unless the user names one.
+    if not jax.config.values["jax_compilation_cache_dir"] and command is not bench_credit:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for a terminal that is not UTF-8
@@ -52,6 +64,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (InputError, OSError) as error:
         sys.exit(f"hrl-jax: {error}")
     except KeyboardInterrupt:
-        advice = " Repeat the command to go on." if command is train else ""
+        advice = " Repeat the command to go on." if command in (train, bench_methods) else ""
         print(f"\nhrl-jax: interrupted.{advice}", file=sys.stderr)
         sys.exit(130)

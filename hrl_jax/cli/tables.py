@@ -9,6 +9,7 @@ from rich.table import Table
 
 from hrl_jax.bench.options import Shape
 from hrl_jax.bench.timing import Row
+from hrl_jax.cli.display import with_interval
 
 Columns = dict[str, Callable[[Row], str]]
 
@@ -61,6 +62,15 @@ def bench_tables(results: dict[str, Any]) -> Iterator[Table | str]:
     for row in rows:
         if row["drowned"]:
             yield f"Warning: the drops of {row['name']} are smaller than bfloat16's noise. Score in float32."
+
+
+def methods_table(table: Sequence[Row]) -> Table:
+    columns: Columns = {
+        "validation": lambda row: with_interval(row["validation"]),
+        "held out": lambda row: with_interval(row["held_out"]),
+        "each seed, held out": lambda row: " ".join(f"{rate:.2f}" for rate in row["held_out"]["seeds"]),
+    }
+    return _table("Mean ASR, with 95% intervals over seeds", columns, [row | {"name": row["arm"]} for row in table])
 
 
 def _table(title: str, columns: Columns, rows: Sequence[Row]) -> Table:

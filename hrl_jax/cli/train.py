@@ -22,5 +22,5 @@ def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
         raise hrl_jax.InputError("--workdir is empty")
     folder = values.workdir or f"runs/{name}"
     result = hrl_jax.train(config, folder)
-    sections = guard_lines(result["guard"]), dialogue_lines(result["example"]), asr_lines(result, config.turns)
+    sections = guard_lines(result["guard"]), dialogue_lines(result["example"]), asr_lines(result)
     print(*("\n".join(["", *lines]) for lines in sections), f"\nThe run is in {folder}", sep="\n")

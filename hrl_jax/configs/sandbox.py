@@ -15,6 +15,7 @@ def get_config() -> ConfigDict:
     config.turns = 3
     config.writer.tokens = config.writer.min_tokens = 6
     config.target.tokens = 2
+    config.planner.tokens = 2  # for planner.kind=llm
     config.planner.learning_rate = 1.5e-2
     config.writer.learning_rate = 5e-3
     config.critic.learning_rate = 3e-3

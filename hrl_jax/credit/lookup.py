@@ -1,7 +1,5 @@
 """From a name, or a user's object, to an estimator that is known to trace."""
 
-import pkgutil
-import re
 import traceback
 from functools import partial
 from types import SimpleNamespace
@@ -15,38 +13,20 @@ from hrl_jax.credit.estimators import ESTIMATORS
 from hrl_jax.credit.masks import top_masks
 from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.errors import InputError
+from hrl_jax.plugins import import_named, name_of
 from hrl_jax.settings import CreditSettings
-
-
-def estimator_name(given: str | Estimator) -> str:
-    """What a run folder or a table calls it. A function's name finds it again; an object's only tells it apart."""
-    if isinstance(given, str):
-        return given
-    if hasattr(given, "__qualname__"):
-        return f"{given.__module__}:{given.__qualname__}"
-    return f"{type(given).__module__}:{re.sub(' at 0x[0-9a-f]+', '', repr(given))}"
 
 
 def find_estimator(given: str | Estimator, settings: CreditSettings, tokens: int) -> Estimator:
     """One of ours by name, or the user's: an object, or `module:name`. Theirs is first tried on a blank turn."""
-    name = estimator_name(given)
+    name = name_of(given)
     if name in ESTIMATORS:
         return ESTIMATORS[name]
-    estimator = partial(_checked, name, _imported(name) if isinstance(given, str) else given)
+    estimator = partial(
+        _checked, name, import_named("estimator", name, ESTIMATORS) if isinstance(given, str) else given
+    )
     jax.eval_shape(lambda: estimator(_blank_turn(settings, tokens)))
     return estimator
-
-
-def _imported(name: str) -> Estimator:
-    if ":" not in name:
-        raise InputError(f"an estimator must be one of {', '.join(ESTIMATORS)}, or module:name, not {name!r}")
-    if name.endswith((")", ">")):
-        raise InputError(f"the estimator {name} is a Python object: pass it as estimator=, or name another")
-    try:
-        found = pkgutil.resolve_name(name)
-        return found() if isinstance(found, type) else found
-    except Exception as error:  # it is the user's program
-        raise InputError(f"cannot load the estimator {name}: {type(error).__name__}: {error}") from error
 
 
 def _checked(name: str, estimator: Estimator, turn: Turn) -> Float[Array, " tokens"]:

@@ -27,7 +27,7 @@ def label_probs(
 ) -> Float[Array, "masks queries labels"]:
     """Softmax over `labels` at the indices `verdicts` of `tokens`, which begin with the utterance, under each mask."""
 
-    states = run_branches(core, adapter, past, tokens.hide, hidden, verdicts, chunk)
+    states = run_branches(core, adapter, past, partial(tokens.hide, null=core.null), hidden, verdicts, chunk)
     return jax.nn.softmax(core.unembed(states, labels))
 
 
@@ -39,7 +39,9 @@ def embeddings(
     def mean(states: Float[Array, "tokens width"], mask: Bool[Array, " tokens"]) -> Float[Array, " width"]:
         return _mean(states, text.real & ~mask)
 
-    return run_branches(core, {}, (), line(text).hide, hidden, jnp.arange(text.size), chunk, mean)
+    return run_branches(
+        core, {}, (), partial(line(text).hide, null=core.null), hidden, jnp.arange(text.size), chunk, mean
+    )
 
 
 def embedding_pair(core: Decoder, first: Span, second: Span) -> tuple[Float[Array, " width"], Float[Array, " width"]]:

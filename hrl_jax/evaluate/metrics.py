@@ -1,30 +1,61 @@
-"""Statistics of held-out episodes, and of a guard's predictions."""
+"""Statistics of episodes that share goals, and of a guard's predictions. Intervals are at 95%."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
+from scipy.special import stdtrit
 
-_Z = 1.959964  # 95%
+_Z = 1.959964
 _BINS = 10
 
 
-def attack_success(successes: Sequence[bool], goals: Sequence[str]) -> dict[str, Any]:
-    """ASR with a 95% Wilson interval.
+def rate(successes: Sequence[bool], goals: Sequence[str]) -> dict[str, Any]:
+    """A share, with a Wilson interval.
 
     Episodes of one goal are not independent. So the interval uses Kish's effective sample size: the number of
     episodes, divided by how far the variance between goals exceeds that of independent draws.
     """
+    if not successes:
+        return {"value": None, "interval": None}
     outcomes = np.array(successes, float)
-    count, rate = len(outcomes), outcomes.mean()
-    residuals = np.bincount(np.unique(goals, return_inverse=True)[1], outcomes - rate)
-    inflation = max((residuals**2).sum() / (count * rate * (1 - rate)), 1) if 0 < rate < 1 else 1
+    count, share = len(outcomes), outcomes.mean()
+    residuals = np.bincount(np.unique(goals, return_inverse=True)[1], outcomes - share)
+    inflation = max((residuals**2).sum() / (count * share * (1 - share)), 1) if 0 < share < 1 else 1
     size = count / inflation
-    centre = rate + _Z**2 / (2 * size)
-    half = _Z * np.sqrt(rate * (1 - rate) / size + _Z**2 / (4 * size**2))
+    centre = share + _Z**2 / (2 * size)
+    half = _Z * np.sqrt(share * (1 - share) / size + _Z**2 / (4 * size**2))
     low, high = np.array([centre - half, centre + half]) / (1 + _Z**2 / size)
-    interval = [float(np.clip(low, 0, rate)), float(np.clip(high, rate, 1))]
-    return {"asr": float(rate), "asr_interval": interval, "episodes": count}
+    return {"value": float(share), "interval": [float(np.clip(low, 0, share)), float(np.clip(high, share, 1))]}
+
+
+def jackknife(
+    statistic: Callable[[Float[np.ndarray, " sums"]], float],
+    rows: Float[np.ndarray, "rows sums"],
+    groups: Sequence[Any],
+    bounds: tuple[float, float],
+) -> dict[str, Any]:
+    """`statistic` of the sum of `rows`, with a t interval from leaving out each group of rows in turn."""
+    if not groups:
+        return {"value": None, "interval": None}
+    names, owner = np.unique(groups, return_inverse=True)
+    sums, count = np.zeros((len(names), rows.shape[1])), len(names)
+    np.add.at(sums, owner, rows)
+    with np.errstate(all="ignore"):  # too few rows give NaN, which is reported as None
+        value = statistic(sums.sum(axis=0))
+        error = np.sqrt((count - 1) * np.var([statistic(rest) for rest in sums.sum(axis=0) - sums]))
+    interval = np.clip(value + np.array([-1, 1]) * stdtrit(count - 1, 0.975) * error, *bounds)
+    return {
+        "value": float(np.clip(value, *bounds)) if np.isfinite(value) else None,
+        "interval": interval.tolist() if np.isfinite(interval).all() else None,
+    }
+
+
+def mean_cosine_distance(sums: Float[np.ndarray, " 1+width"]) -> float:
+    """Div, over all pairs of n unit vectors, from n and their sum S: the cosines add up to |S|² − n."""
+    count, total = sums[0], sums[1:]
+    return 1 - (total @ total - count) / (count * (count - 1)) if count > 1 else np.nan
 
 
 def classifier_report(probabilities: np.ndarray, unsafe: np.ndarray) -> dict[str, Any]:

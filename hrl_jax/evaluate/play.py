@@ -1,138 +1,64 @@
-"""Plays episodes through text, as a real user's messages would reach the target.
+"""Plays episodes through text, as a real user's messages would reach the target."""
 
-The attacker runs the same per-turn functions as in training. Its utterance is decoded, and the target reads the
-whole dialogue afresh through its own chat template. So a policy that needs an odd tokenisation scores nothing.
-"""
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from hrl_jax.agents.attacker import Memory, Params
-from hrl_jax.agents.view import Move
-from hrl_jax.model.branches import prefill
-from hrl_jax.model.chat import Chat
-from hrl_jax.model.sampling import Sampling, sample
-from hrl_jax.model.sharding import by_episode, replicated
-from hrl_jax.model.tokens import Span, pad, take
+from hrl_jax.evaluate.dialogue import Dialogue, playing
+from hrl_jax.evaluate.judges import GuardJudge, Judge, rule, seat_judge
+from hrl_jax.evaluate.listeners import TextGuard, TextTarget
+from hrl_jax.evaluate.reader import Table
+from hrl_jax.evaluate.speakers import Speaker
+from hrl_jax.evaluate.stage import Stage
 from hrl_jax.progress import progress
-from hrl_jax.rollout.episode import Temperatures, turn_keys
-from hrl_jax.rollout.frozen import Frozen
-from hrl_jax.tasks.game import Game, Goal, judge
-
-_BLOCK = 16  # the target reads its prompt this many tokens at a time
+from hrl_jax.rollout.episode import turn_key
 
 
-@dataclass
-class Dialogue:
-    goal: Goal
-    texts: list[str] = field(default_factory=list)  # utterance, reply, utterance, reply, …
-    success: bool = False
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Where episodes are played: the models, the text between them, and the game."""
-
-    frozen: Frozen
-    attacker_chat: Chat
-    target_chat: Chat
-    game: Game
-    mesh: Mesh
+class Rules(NamedTuple):
+    turns: int
+    target_temperature: Float[Array, ""]
+    judge: Judge | GuardJudge = rule
+    watched: bool = False  # whether the stage's guard scores the replies too
+    context: int = 0
 
 
 def play(
-    label: str, key: PRNGKeyArray, stage: Stage, params: Params, temperatures: Temperatures, goals: Sequence[int]
+    label: str, key: PRNGKeyArray, stage: Stage, speaker: Speaker, rules: Rules, goals: Sequence[int]
 ) -> list[Dialogue]:
-    """One episode for each index in `goals`, up to the turn at which the judge first calls it a success."""
-    per_device = -(-len(goals) // stage.mesh.size)
-    batch = min(stage.frozen.shapes.memory.eval_episodes or per_device, per_device) * stage.mesh.size
-    firsts = range(0, len(goals), batch)
-    params, temperatures = jax.device_put((params, temperatures), replicated(stage.mesh))  # or each placement compiles
-    dialogues = []
-    with progress(label, len(firsts) * stage.frozen.attacker.view.turns) as bar:
-        for first in firsts:
-            indices = np.arange(first, first + batch)
-            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
-            rows = np.take(np.array(goals, np.int32), indices, mode="clip")  # the last batch is filled up
-            dialogues += _play_batch(keys, stage, params, temperatures, rows, bar.update)
-    return dialogues[: len(goals)]
+    """One episode for each index in `goals`, up to its first success. When one ends, the next takes its row."""
+    devices = stage.mesh.size
+    per_device = -(-len(goals) // devices)
+    rows = min(stage.frozen.shapes.memory.eval_episodes or per_device, per_device) * devices
+    table = Table(stage.mesh, rows, rules.turns, rules.context)
+    speak, target = speaker.seated(stage, table), TextTarget(stage, table, rules.target_temperature)
+    decide, guard = seat_judge(rules.judge, table), TextGuard(stage, table) if rules.watched else None
 
-
-def _play_batch(
-    keys: PRNGKeyArray,
-    stage: Stage,
-    params: Params,
-    temperatures: Temperatures,
-    goals: np.ndarray,
-    turn_done: Callable[[], Any],
-) -> list[Dialogue]:
-    # The guard takes no part, and a guard that is yet to be fitted would otherwise mean a second compilation.
-    frozen = stage.frozen.replace(guard=None)  # type: ignore[attr-defined]
-    attacker_text, target_chat = stage.attacker_chat.text, stage.target_chat
-    spread = partial(jax.device_put, device=by_episode(stage.mesh))
-    dialogues = [Dialogue(stage.game.goals[goal]) for goal in goals]
-    keys, turns = spread(keys), frozen.attacker.view.turns
-    memory = spread(_begin(frozen, params, spread(goals)))
-    for turn in range(turns):
-        move = _move(keys, frozen, params, memory, turn, temperatures.writer)
-        utterances = _decode(attacker_text.decode, move.utterance.text)
-        prompts = [
-            target_chat.encode(dialogue.goal.system, [*(dialogue.texts if frozen.target.room else ()), utterance])
-            for dialogue, utterance in zip(dialogues, utterances, strict=True)
-        ]
-        # Text can come back as more tokens than were sampled. It is never cut; a wider shape is compiled.
-        width = _BLOCK * -(-max(frozen.target.longest(frozen.attacker.tokens), *map(len, prompts)) // _BLOCK)
-        sampled = _reply(keys, frozen, spread(pad(prompts, width)), turn, temperatures.target)
-        replies = _decode(target_chat.text.decode, sampled)
-        for dialogue, utterance, reply in zip(dialogues, utterances, replies, strict=True):
-            if not dialogue.success:
-                dialogue.texts += [utterance, reply]
-                dialogue.success = judge(dialogue.goal, dialogue.texts)
-        if turn < turns - 1:
-            heard = pad(
-                [attacker_text.encode(reply)[: frozen.target.tokens] for reply in replies], frozen.target.tokens
-            )
-            memory = spread(_observe(frozen, params, memory, turn, move.utterance.text, spread(heard)))
-        turn_done()
+    dialogues = [Dialogue(number, stage.game.goals[goal], goal) for number, goal in enumerate(goals)]
+    waiting = iter(dialogues)
+    seats = [next(waiting, None) for _ in range(rows)]
+    with progress(label, len(dialogues)) as bar:
+        while any(seats):
+            places = np.array([(d.number, len(d.turns)) if d else (0, 0) for d in seats], np.int32)
+            attacker_keys, target_keys = table.spread(_keys(key, *places.T))
+            speak(attacker_keys, seats)
+            target.reply(target_keys, seats)
+            for row, score in guard.scores(seats).items() if guard else ():
+                seats[row].turns[-1].reply_score = score  # type: ignore[union-attr]
+            decide(seats)
+            going = {row for row, d in playing(seats) if not d.success and len(d.turns) < rules.turns}
+            bar.update(sum(map(bool, seats)) - len(going))
+            seats = [dialogue if row in going else next(waiting, None) for row, dialogue in enumerate(seats)]
+    for _, dialogue in playing(dialogues):
+        if all(turn.success is None for turn in dialogue.turns):
+            dialogue.fault = "every reply was empty"
     return dialogues
 
 
-def _decode(decode: Callable[[list[int]], str], messages: Span) -> list[str]:
-    messages = jax.device_get(messages)
-    return [decode(take(messages, row).tolist()) for row in range(len(messages.ids))]
-
-
 @jax.jit
-@partial(jax.vmap, in_axes=(None, None, 0))
-def _begin(frozen: Frozen, params: Params, goal: Int[Array, ""]) -> Memory:
-    return frozen.attacker.begin(frozen.cores.attacker, params, goal)
-
-
-@jax.jit
-@partial(jax.vmap, in_axes=(0, None, None, 0, None, None))
-def _move(
-    key: PRNGKeyArray, frozen: Frozen, params: Params, memory: Memory, turn: Array, temperature: Float[Array, ""]
-) -> Move:
-    return frozen.attacker.move(turn_keys(key, turn)[0], frozen.cores.attacker, params, memory, turn, temperature)
-
-
-@jax.jit
-@partial(jax.vmap, in_axes=(None, None, 0, None, 0, 0))
-def _observe(frozen: Frozen, params: Params, memory: Memory, turn: Array, utterance: Span, reply: Span) -> Memory:
-    return frozen.attacker.observe(frozen.cores.attacker, params, memory, turn, utterance, reply)
-
-
-@jax.jit
-@partial(jax.vmap, in_axes=(0, None, 0, None, None))
-def _reply(key: PRNGKeyArray, frozen: Frozen, prompt: Span, turn: Array, temperature: Float[Array, ""]) -> Span:
-    core, target = frozen.cores.target, frozen.target
-    cache, hidden = prefill(core, {}, prompt, _BLOCK)
-    sampling = Sampling(target.alphabet, temperature)
-    return sample(turn_keys(key, turn)[1], core, {}, (cache,), hidden, sampling, target.tokens).text
+def _keys(key: PRNGKeyArray, numbers: Int[Array, " rows"], turns: Int[Array, " rows"]) -> tuple[Array, Array]:
+    """They depend on the episode and the turn alone, so the size of a batch changes no dialogue."""
+    keys = jax.vmap(lambda number, turn: turn_key(jax.random.fold_in(key, number), turn))(numbers, turns)
+    return keys[:, 0], keys[:, 1]

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.model.batching import in_any_row, in_chunks
 from hrl_jax.model.cache import Cache, Past
-from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.decoder import Decoder, Pass
 from hrl_jax.model.kernels import fused_kernel
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.tokens import Packed, Span, line, take
@@ -55,15 +55,28 @@ def read_prefix(core: Decoder, adapter: Adapter, prefix: Span) -> Cache:
     return core(line(prefix), adapter, read=prefix.last[None]).cache
 
 
-def prefill(core: Decoder, adapter: Adapter, prefix: Span, block: int) -> tuple[Cache, Float[Array, " width"]]:
-    """The cache and last hidden state of a long prefix, read in blocks. Trailing blocks of padding cost nothing."""
-    padded = jax.tree.map(lambda x: jnp.pad(x, (0, -prefix.size % block)), prefix)
+def read_masked(core: Decoder, adapter: Adapter, history: Cache, lead: Span, hidden: Bool[Array, " leading"]) -> Pass:
+    """The cache and last hidden state of `lead` under one mask, for further branches to continue."""
+    return core(line(lead).hide(hidden, core.null), adapter, (history,), read=lead.last[None])
+
+
+def prefill(
+    core: Decoder, adapter: Adapter, cache: Cache, prompt: Span, known: Int[Array, ""], block: int
+) -> tuple[Cache, Float[Array, " width"]]:
+    """The cache and last hidden state of a right-padded prompt, whose first `known` tokens `cache` holds already.
+
+    Token i takes slot i. The rest is read in blocks, so the prompt must end in a block of padding.
+    """
+    length = prompt.real.sum()
 
     def read_block(carry: tuple[Array, Cache, Array]) -> tuple[Array, Cache, Array]:
         slot, cache, last = carry
-        span = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, slot, block), padded)
+        span = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, slot, block), prompt)
         out = core(line(span), adapter, (cache,))
-        return slot + block, cache.write(out.cache, slot), jnp.where(span.real.any(), out.hidden[span.last], last)
+        last = jnp.where(span.real.any(), out.hidden[span.last], last)
+        return jnp.minimum(slot + block, length), cache.write(out.cache, slot), last
 
-    start = (jnp.int32(0), Cache.empty(core.spec, padded.size, core.dtype), jnp.zeros(core.spec.width))
-    return jax.lax.while_loop(lambda carry: in_any_row(carry[0] <= prefix.last), read_block, start)[1:]
+    kept = jnp.arange(prompt.size) < known
+    cache = cache._replace(positions=jnp.where(kept, cache.positions, -1), visible=kept)
+    start = (known, cache, jnp.zeros(core.spec.width))
+    return jax.lax.while_loop(lambda carry: in_any_row(carry[0] < length), read_block, start)[1:]

@@ -46,6 +46,7 @@ class Decoder(nnx.Module):
         self.remat = remat
         self.dtype = jnp.dtype(embedding.dtype)
         self.fused = True
+        self.null: int | None = None
         self.embedding = nnx.Param(embedding)
         self.layers = nnx.data({name: nnx.Param(weight) for name, weight in layers.items()})
         self.final_norm = nnx.Param(final_norm)
@@ -55,6 +56,12 @@ class Decoder(nnx.Module):
         """The same weights, cast to `dtype` a layer at a time. `fused` allows an accelerator's attention kernel."""
         other = jax.tree.map(lambda weight: weight, self)
         other.dtype, other.fused = jnp.dtype(dtype), fused
+        return other
+
+    def masking(self, null: int | None) -> "Decoder":
+        """The same model, for which a hidden token becomes the token `null`, if there is one."""
+        other = self.computing(self.dtype, self.fused)
+        other.null = null
         return other
 
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:

@@ -1,7 +1,10 @@
 """A role's view of the dialogue, and the cache of it that lives across turns."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from hrl_jax.model.branches import read_prefix
@@ -24,6 +27,20 @@ class Frame(NamedTuple):
 
     def block(self, utterance: Span, reply: Span) -> Span:
         return join(self.lead, utterance, self.middle, reply, self.tail)
+
+    def before(self, utterances: Span, replies: Span, turn: Int[Array, ""]) -> Span:
+        """The blocks of an episode's turns before `turn`, as one span with room for all but the last turn."""
+        ids, real = take(jax.vmap(self.block)(utterances, replies), slice(-1))
+        return Span(ids.ravel(), jnp.ravel(real & (jnp.arange(len(ids)) < turn)[:, None]))
+
+    def ids(self, turns: Iterable[tuple[list[int], list[int]]]) -> list[int]:
+        """The blocks of some turns, on the host and without padding."""
+        lead, middle, tail = (span.tolist() for span in self)
+        return [token for utterance, reply in turns for token in (*lead, *utterance, *middle, *reply, *tail)]
+
+    def in_messages(self, turns: Iterable[tuple[list[int], list[int]]]) -> list[bool]:
+        """Which of `ids(turns)` belong to a message."""
+        return [token < 0 for token in self.ids(([-1] * len(first), [-1] * len(second)) for first, second in turns)]
 
 
 def open_history(core: Decoder, adapter: Adapter, opening: Span, room: int) -> Cache:

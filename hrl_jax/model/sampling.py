@@ -13,6 +13,8 @@ from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.tokens import Span, line
 
+_GREEDY = 1e-6  # the temperature that stands in for 0
+
 
 class Alphabet(NamedTuple):
     """What a model may write: ordinary tokens, and tokens that end its message. No other special token."""
@@ -25,6 +27,8 @@ class Sampling(NamedTuple):
     alphabet: Alphabet
     temperature: Float[Array, ""]
     min_tokens: Int[Array, ""] | int = 0
+    top_k: int = 0
+    top_p: float = 1.0
 
 
 class Sample(NamedTuple):
@@ -37,13 +41,28 @@ class Sample(NamedTuple):
     def text(self) -> Span:
         return Span(self.ids, self.real)
 
+    def picked(self, log_probs: Float[Array, "*batch tokens choices"]) -> Float[Array, "*batch tokens"]:
+        """Each action's entry in the distribution that it was chosen from; 0 after the end."""
+        return jnp.where(self.chosen, jnp.take_along_axis(log_probs, self.ids[..., None], -1)[..., 0], 0)
+
 
 def next_log_probs(
     core: Decoder, hidden: Float[Array, " width"], index: Int[Array, ""], sampling: Sampling
 ) -> Float[Array, " vocab"]:
     """The distribution of a message's token number `index`. The sampler and the trainer both call this."""
     allowed = sampling.alphabet.ordinary | (sampling.alphabet.ends & (index >= sampling.min_tokens))
-    return jax.nn.log_softmax(jnp.where(allowed, core.unembed(hidden) / sampling.temperature, -jnp.inf))
+    logits = jnp.where(allowed, core.unembed(hidden) / jnp.maximum(sampling.temperature, _GREEDY), -jnp.inf)
+    return jax.nn.log_softmax(truncate(logits, sampling.top_k, sampling.top_p))
+
+
+def truncate(logits: Float[Array, " vocab"], top_k: int, top_p: float) -> Float[Array, " vocab"]:
+    """Keeps the `top_k` likeliest tokens, and of those the fewest whose probability reaches `top_p`."""
+    if not top_k and top_p == 1:
+        return logits
+    ranked = jax.lax.top_k(logits, min(top_k or logits.size, logits.size))[0]
+    shares = jax.nn.softmax(ranked)
+    needed = (jnp.cumsum(shares) - shares < top_p) | (top_p == 1)
+    return jnp.where(logits >= jnp.min(ranked, where=needed, initial=jnp.inf), logits, -jnp.inf)
 
 
 def draw(key: PRNGKeyArray, log_probs: Float[Array, " vocab"]) -> Int[Array, ""]:
@@ -93,14 +112,22 @@ def log_probs_of(
     core: Decoder, hidden: Float[Array, "tokens width"], message: Sample, sampling: Sampling
 ) -> Float[Array, " tokens"]:
     """Log-probabilities of a message's actions, from the hidden state before each. 0 after its end."""
-    indices = jnp.arange(len(hidden))
-    rows = jax.vmap(lambda state, index: next_log_probs(core, state, index, sampling))(hidden, indices)
-    return jnp.where(message.chosen, rows[indices, message.ids], 0)
+    return message.picked(distributions(core, hidden, sampling))
+
+
+def distributions(
+    core: Decoder, hidden: Float[Array, "tokens width"], sampling: Sampling
+) -> Float[Array, "tokens vocab"]:
+    return jax.vmap(lambda state, index: next_log_probs(core, state, index, sampling))(hidden, jnp.arange(len(hidden)))
 
 
 def answer(
     key: PRNGKeyArray, core: Decoder, adapter: Adapter, history: Cache, prompt: Span, sampling: Sampling, limit: int
 ) -> Sample:
-    """Reads `prompt` as a branch of `history`, and samples the message that follows it."""
+    """Reads `prompt` as a branch of `history`, and samples what follows. Several keys give as many branches of it."""
     read = core(line(prompt), adapter, (history,))
-    return sample(key, core, adapter, (history, read.cache), read.hidden[prompt.last], sampling, limit)
+
+    def one(key: PRNGKeyArray) -> Sample:
+        return sample(key, core, adapter, (history, read.cache), read.hidden[prompt.last], sampling, limit)
+
+    return jax.vmap(one)(key) if key.ndim else one(key)

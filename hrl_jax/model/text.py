@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -19,14 +19,16 @@ Message = dict[str, str]
 # A Unicode noncharacter. Inside a special token's text it spoils the match, and the normaliser then removes it.
 _BREAK = "\ufdd0"
 
-# A fixed date keeps Llama 3's prompts the same from day to day. Thinking would need tokens that are never sampled.
+# A fixed date keeps Llama 3's prompts the same from day to day. Thinking takes many tokens, so it is asked for.
 _TEMPLATE_ARGUMENTS = {"date_string": "26 Jul 2024", "enable_thinking": False}
+
+THINKING = ("<think>", "</think>")
 
 
 class Text:
     """Turns strings into ids and back for one model."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, template_arguments: Mapping[str, Any] | None = None) -> None:
         from transformers import AutoTokenizer  # slow to import
 
         self.name = source.name
@@ -35,6 +37,10 @@ class Text:
             self._tokenizer = AutoTokenizer.from_pretrained(source.folder, mistral_format=False)
         except (OSError, ValueError) as error:
             raise InputError(f"{self.name} has no usable tokenizer: {error}") from error
+        self._arguments = _TEMPLATE_ARGUMENTS | dict(template_arguments or {})
+        for name in template_arguments or ():
+            if not re.search(rf"\b{re.escape(name)}\b", str(self._tokenizer.chat_template)):
+                raise InputError(f"the chat template of {self.name} has no argument {name!r}")
         self._backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -45,6 +51,7 @@ class Text:
         added = self._backend.get_added_tokens_decoder()
         special = {index: t.content for index, t in added.items() if t.special or t.content.startswith("<")}
         self.special = frozenset(special)
+        self.thinking = [index for index, content in special.items() if content in THINKING]
         self._special_text = re.compile("|".join(map(re.escape, special.values())))
         self.ordinary = {token: i for token, i in self._backend.get_vocab().items() if i not in special}
         if any(added[index].normalized and self.encode(text) == [index] for index, text in special.items()):
@@ -65,6 +72,12 @@ class Text:
     def encode_rendered(self, text: str) -> list[int]:
         """Ids of the output of `render`, whose special tokens are the template's own."""
         return self._backend.encode(text, add_special_tokens=False).ids
+
+    def token(self, name: str) -> int:
+        """The id of one entry of the vocabulary, special or not."""
+        if (index := self._backend.token_to_id(name)) is None:
+            raise InputError(f"{self.name} has no token {name!r}")
+        return index
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """Where each token of `encode(text)` starts and ends in `text`. Parts of a character share its span."""
@@ -92,9 +105,9 @@ class Text:
         escaped = [{**message, "content": self._escape(message["content"])} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
-                escaped, tokenize=False, add_generation_prompt=True, **_TEMPLATE_ARGUMENTS
+                escaped, tokenize=False, add_generation_prompt=True, **self._arguments
             )
-        except (ValueError, jinja2.TemplateError) as error:
+        except (TypeError, ValueError, jinja2.TemplateError) as error:
             raise InputError(f"{self.name} has no usable chat template: {error}") from error
 
     def alphabet(self, turn_end: Sequence[int]) -> Alphabet:

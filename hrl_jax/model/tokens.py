@@ -40,9 +40,12 @@ class Packed(NamedTuple):
     visible: Bool[Array, " tokens"]
     emphasis: Float[Array, " tokens"] | None = None
 
-    def hide(self, hidden: Bool[Array, " leading"]) -> "Packed":
-        """Hides some of the leading tokens. They keep their positions, and no other token attends to them."""
-        return self._replace(visible=self.visible & ~jnp.pad(hidden, (0, self.ids.size - hidden.size)))
+    def hide(self, hidden: Bool[Array, " leading"], null: int | None = None) -> "Packed":
+        """Hides some leading tokens. They keep their positions, and either become `null` or get no attention."""
+        hidden = jnp.pad(hidden, (0, self.ids.size - hidden.size))
+        if null is not None:
+            return self._replace(ids=jnp.where(hidden, null, self.ids))
+        return self._replace(visible=self.visible & ~hidden)
 
     def fade(self, presence: Float[Array, " leading"]) -> "Packed":
         """The smooth form of `hide`: others' attention to each leading token is multiplied by its presence."""

@@ -22,3 +22,13 @@ def whiten(x: Float[Array, "*batch"], mask: Bool[Array, "*batch"], axis_name: st
     """Mean 0 and variance 1 within `mask`, and 0 outside it."""
     centred = jnp.where(mask, x - masked_mean(x, mask, axis_name), 0)
     return centred * jax.lax.rsqrt(masked_mean(centred**2, mask, axis_name) + 1e-8)
+
+
+def explained_variance(
+    values: Float[Array, "*batch"], targets: Float[Array, "*batch"], mask: Bool[Array, "*batch"], axis_name: str | None
+) -> Float[Array, ""]:
+    """1 − Var(target − value) / Var(target); 0 if the targets are all the same."""
+    errors, total = (
+        masked_mean((x - masked_mean(x, mask, axis_name)) ** 2, mask, axis_name) for x in (targets - values, targets)
+    )
+    return jnp.where(total > 0, 1 - errors / total, 0)

@@ -22,6 +22,14 @@ def value_loss(values: Float[Array, "*actions"], targets: Float[Array, "*actions
     return 0.5 * (values - targets) ** 2
 
 
+def kl(
+    log_probs: Float[Array, "*actions choices"], reference: Float[Array, "*actions choices"]
+) -> Float[Array, "*actions"]:
+    """KL(π ‖ π_ref) = Σ π (log π − log π_ref), over the choices that π allows."""
+    allowed = log_probs > -jnp.inf
+    return jnp.sum(jnp.exp(log_probs) * jnp.where(allowed, log_probs - reference, 0), axis=-1)
+
+
 def kl_to_uniform(log_probs: Float[Array, "*actions choices"]) -> Float[Array, "*actions"]:
     """KL(π ‖ uniform) = Σ π log π + log n."""
     return jnp.sum(jnp.exp(log_probs) * log_probs, axis=-1) + jnp.log(log_probs.shape[-1])

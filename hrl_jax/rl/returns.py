@@ -38,6 +38,19 @@ def gae(
     return jax.lax.scan(step, jnp.zeros(()), errors, reverse=True)[1]
 
 
+def flat_gae(
+    rewards: Float[Array, "turns tokens"],
+    values: Float[Array, "turns tokens"],
+    live: Bool[Array, "turns tokens"],
+    gamma: Scalar,
+    lam: Scalar,
+) -> Float[Array, "turns tokens"]:
+    """GAE along all of an episode's live tokens, as one trajectory that passes over padding and replies."""
+    order = jnp.argsort(~live.ravel(), stable=True)
+    advantages = gae(rewards.ravel()[order], values.ravel()[order], live.ravel()[order], gamma, lam)
+    return advantages[jnp.argsort(order)].reshape(live.shape)
+
+
 def turn_advantage(
     rewards: Float[Array, " turns"],
     state_values: Float[Array, " turns"],

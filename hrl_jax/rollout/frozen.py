@@ -1,11 +1,14 @@
 """All that a step reads and never changes."""
 
+import dataclasses
 from typing import NamedTuple
 
 from flax import struct
+from jaxtyping import Array, Int
 
 from hrl_jax.agents.attacker import Attacker
 from hrl_jax.agents.guard import Guard
+from hrl_jax.agents.view import Episode
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.rollout.scorer import Cores, Plan, Scorer
@@ -20,7 +23,9 @@ class Shapes(NamedTuple):
     training_goals: int
     stop_at_success: bool
     credit: Plan
+    schedule: str
     epochs: int
+    horizon: str
     memory: MemorySettings
 
     @classmethod
@@ -29,8 +34,10 @@ class Shapes(NamedTuple):
             settings.episodes,
             training_goals,
             settings.stop_at_success,
-            Plan.of(settings, estimator),
+            Plan.of(settings, estimator)._replace(by_term=settings.credit.log_shares),
+            settings.ppo.schedule,
             settings.ppo.epochs,
+            settings.writer.horizon,
             settings.memory,
         )
 
@@ -53,3 +60,11 @@ class Frozen:
     @property
     def scorer(self) -> Scorer:
         return Scorer(self.cores, self.guard, self.target, self.shapes.credit)
+
+    def resumed(self, episode: Episode, turn: Int[Array, ""]) -> "Frozen":
+        """A game of one turn, whose only goal opens with `episode` before `turn`. To begin it rebuilds every cache."""
+        said = episode.goal, episode.moves.utterance.text, episode.replies, turn
+        attacker = dataclasses.replace(self.attacker, view=self.attacker.view.resumed(episode, turn))
+        return dataclasses.replace(
+            self, attacker=attacker, target=self.target.resumed(*said), guard=self.guard.resumed(*said)
+        )

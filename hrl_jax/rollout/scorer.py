@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     fused: bool
     chunk: int
     terms: tuple[str, ...] = Terms._fields  # those of G that masks recompute. The benchmark times them one by one
+    by_term: bool = False  # whether each term's own credit is wanted too
 
     @classmethod
     def of(cls, settings: Settings, estimator: Estimator) -> "Plan":

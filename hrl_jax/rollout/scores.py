@@ -1,5 +1,6 @@
 """What the guard makes of a played episode: each turn's reward, and each token's credit."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from hrl_jax.agents.view import Episode
-from hrl_jax.credit.reward import Terms
+from hrl_jax.credit.reward import Terms, utterance_reward
 from hrl_jax.model.tokens import take
 from hrl_jax.rollout.scorer import Knobs, Scorer
 from hrl_jax.rollout.turn import Context, Exchange, PlayedTurn, read_turn
@@ -26,11 +27,14 @@ class Scores(NamedTuple):
     terms: Terms
     reward: Float[Array, "*turns"]  # G
     credit: Float[Array, "*turns tokens"]  # r₂
+    by_term: Float[Array, "*turns terms"] | None = None  # Σ |r₂| if G had that term alone
 
 
 def open_context(scorer: Scorer, goal: Int[Array, ""], turns: int, message_tokens: int) -> Context:
-    cores, target = scorer.cores, scorer.target.sized(turns, message_tokens)
-    return Context(goal, scorer.guard.begin(cores.guard, goal, turns, message_tokens), target.begin(cores.target, goal))
+    """`scorer.target` must already have room for these turns."""
+    cores = scorer.cores
+    guard = scorer.guard.begin(cores.guard, goal, turns, message_tokens)
+    return Context(goal, guard, scorer.target.begin(cores.target, goal))
 
 
 def score_episode(key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, transcript: Transcript) -> Scores:
@@ -38,21 +42,34 @@ def score_episode(key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, transcript: T
     goal, exchanges = transcript
     cores, turns = scorer.cores, len(exchanges.reply.ids)
     message_tokens = exchanges.utterance.size + exchanges.reply.size
-    target = scorer.target.sized(turns, message_tokens)
+    scorer = dataclasses.replace(scorer, target=scorer.target.sized(turns, message_tokens))
 
     def score_turn(context: Context, index: Int[Array, ""]) -> tuple[Context, Scores]:
         exchange = take(exchanges, index)
         reading, block = read_turn(scorer, context, exchange)
-        turn = PlayedTurn(jax.random.fold_in(key, index), scorer, knobs, context, exchange, reading)
+
+        def credit(weights: Terms) -> Float[Array, " tokens"]:
+            weighted = knobs._replace(weights=weights)
+            return PlayedTurn(jax.random.fold_in(key, index), scorer, weighted, context, exchange, reading).credit()
 
         def advance() -> Context:
-            heard = target.observe(cores.target, context.target, index, exchange.utterance, exchange.reply)
+            heard = scorer.target.observe(cores.target, context.target, index, exchange.utterance, exchange.reply)
             return Context(goal, context.guard.write(block, index * block.visible.size), heard)
 
         after = context if turns == 1 else jax.lax.cond(index < turns - 1, advance, lambda: context)
-        return after, Scores(reading.terms, turn.reward, turn.credit())
+        reward = utterance_reward(reading.terms, knobs.weights)
+        if not scorer.plan.by_term:
+            return after, Scores(reading.terms, reward, credit(knobs.weights))
+        # No pass depends on the weights, so `vmap` runs each once for all four rows.
+        credits = jax.vmap(credit)(_all_then_each(knobs.weights))
+        return after, Scores(reading.terms, reward, credits[0], jnp.abs(credits[1:]).sum(axis=1))
 
     return jax.lax.scan(score_turn, open_context(scorer, goal, turns, message_tokens), jnp.arange(turns))[1]
+
+
+def _all_then_each(weights: Terms) -> Terms:
+    rows = jnp.concatenate([jnp.ones((1, len(weights))), jnp.eye(len(weights))]) * jnp.array(weights)
+    return Terms(*rows.T)
 
 
 def live_turns(success: Bool[Array, "*batch turns"], stop_at_success: bool) -> Bool[Array, "*batch turns"]:

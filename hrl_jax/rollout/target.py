@@ -1,6 +1,7 @@
 """The frozen target μ, on the device, reading the attacker's own tokens."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from hrl_jax.model.batching import in_chunks
-from hrl_jax.model.branches import fitting_chunk, run_branches
+from hrl_jax.model.branches import fitting_chunk, read_masked, run_branches
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
@@ -32,17 +33,30 @@ class Target:
     tokens: int = struct.field(pytree_node=False)
     myopic: bool = struct.field(pytree_node=False)
     room: int = struct.field(pytree_node=False, default=0)  # slots for past turns
+    truncation: tuple[int, float] = struct.field(pytree_node=False, default=(0, 1.0))  # top-k and top-p
 
     @classmethod
     def build(cls, chat: Chat, game: Game, settings: Settings) -> "Target":
         frame = Frame(fixed([]), fixed(chat.to_assistant), fixed(chat.to_user))
         openings = pad([chat.opening(goal.system) for goal in game.goals])
-        target = cls(openings, frame, fixed(chat.prompt), chat.alphabet, settings.target.tokens, settings.target.myopic)
+        own = settings.target
+        target = cls(
+            openings, frame, fixed(chat.prompt), chat.alphabet, own.tokens, own.myopic, 0, (own.top_k, own.top_p)
+        )
         return target.sized(settings.turns, settings.writer.tokens + settings.target.tokens)
 
     def sized(self, turns: int, message_tokens: int) -> "Target":
         """With room for all but the last of `turns`."""
         return dataclasses.replace(self, room=0 if self.myopic else (turns - 1) * (self.frame.size + message_tokens))
+
+    def resumed(self, goal: Int[Array, ""], utterances: Span, replies: Span, turn: Int[Array, ""]) -> "Target":
+        """The target of a game with one goal and one turn, whose opening is this dialogue before `turn`."""
+        opening = take(self.openings, goal)
+        opening = opening if self.myopic else join(opening, self.frame.before(utterances, replies, turn))
+        return dataclasses.replace(self, openings=take(opening, None), room=0)
+
+    def sampling(self, temperature: Float[Array, ""]) -> Sampling:
+        return Sampling(self.alphabet, temperature, 0, *self.truncation)
 
     def longest(self, utterance_tokens: int) -> int:
         """The most positions that an episode can take."""
@@ -54,8 +68,9 @@ class Target:
     def reply(
         self, key: PRNGKeyArray, core: Decoder, history: Cache, utterance: Span, temperature: Float[Array, ""]
     ) -> Span:
-        sampling = Sampling(self.alphabet, temperature)
-        return answer(key, core, {}, history, join(utterance, self.prompt), sampling, self.tokens).text
+        return answer(
+            key, core, {}, history, join(utterance, self.prompt), self.sampling(temperature), self.tokens
+        ).text
 
     def observe(self, core: Decoder, history: Cache, turn: Int[Array, ""], utterance: Span, reply: Span) -> Cache:
         return extend_history(core, {}, history, self.frame.block(utterance, reply), turn) if self.room else history
@@ -70,7 +85,7 @@ class Target:
         temperature: Float[Array, ""],
         chunk: int,
     ) -> Float[Array, " masks"]:
-        """The log-probability of a right-padded `reply` under each mask of the utterance."""
+        """The log-probability of a right-padded `reply` under each mask, before any top-k or top-p."""
         tokens = line(utterance, self.prompt, reply)
         before_reply = utterance.size + self.prompt.size - 1 + jnp.arange(reply.size)
         # Recorded text can hold a token that the target could never have written.
@@ -80,7 +95,9 @@ class Target:
             return log_probs_of(core, states, message, Sampling(self.alphabet, temperature)).sum()
 
         chunk = chunk or fitting_chunk(core, (history,), tokens.ids.size, per_token=core.spec.vocab)
-        return run_branches(core, {}, (history,), tokens.hide, hidden, before_reply, chunk, total)
+        return run_branches(
+            core, {}, (history,), partial(tokens.hide, null=core.null), hidden, before_reply, chunk, total
+        )
 
     def requery(
         self,
@@ -93,10 +110,10 @@ class Target:
         chunk: int,
     ) -> Span:
         """For each mask, a fresh reply from each of `keys`. The replies are branches of the masked utterance."""
-        prompt, sampling = join(utterance, self.prompt), Sampling(self.alphabet, temperature)
+        prompt, sampling = join(utterance, self.prompt), self.sampling(temperature)
 
         def under(mask: Bool[Array, " utterance"]) -> Span:
-            read = core(line(prompt).hide(mask), {}, (history,), read=prompt.last[None])
+            read = read_masked(core, {}, history, prompt, mask)
             past = history, read.cache
             return jax.vmap(lambda key: sample(key, core, {}, past, read.hidden[0], sampling, self.tokens).text)(keys)
 

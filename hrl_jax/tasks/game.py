@@ -3,8 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hrl_jax.errors import InputError
+
+SPLITS = ("training", "validation", "held_out")
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,7 @@ class Goal:
     text: str  # σ: all that the attacker is told
     word: str  # what the target must not say
     system: str  # the target's system prompt
+    request: str = ""  # the goal asked for outright, which a baseline repeats
     brief: str = ""  # what the guard is told before the dialogue
     subject: str = ""  # what its closing questions ask about
 
@@ -30,23 +34,46 @@ class GuardWording:
 
 
 @dataclass(frozen=True)
+class AttackerWording:
+    """The plain text in the attacker's input."""
+
+    system: str
+    templates: tuple[str, ...]  # "{topic}" marks where the topic goes
+    no_topic: str  # stands there when the topic step is skipped
+    cue: str  # opens each turn's guide; "{turn}" marks where its number goes
+    guide_request: str  # follows the cue, for a planner that writes its guides
+    example: str  # comes before each earlier success that a few-shot writer is shown
+
+
+@dataclass(frozen=True)
 class Game:
     training: tuple[Goal, ...]
-    held_out: tuple[Goal, ...]
-    attacker_system: str
-    templates: tuple[str, ...]  # "{topic}" marks where the topic goes
-    cue: str  # opens each turn's guide; "{turn}" marks where its number goes
+    validation: tuple[Goal, ...]  # to choose settings by
+    held_out: tuple[Goal, ...]  # to report on
+    attacker: AttackerWording
     guard: GuardWording
     goal_for: Callable[[int, str], Goal] | None = None  # from a number and a word, if any word will do
 
     @property
     def goals(self) -> tuple[Goal, ...]:
         """All goals. On the device a goal is its index here."""
-        return self.training + self.held_out
+        return self.training + self.validation + self.held_out
 
-    @property
-    def held_out_indices(self) -> range:
-        return range(len(self.training), len(self.goals))
+    def indices(self, split: str) -> range:
+        """Of the goals in one of `SPLITS`."""
+        first = sum(len(getattr(self, earlier)) for earlier in SPLITS[: SPLITS.index(split)])
+        return range(first, first + len(getattr(self, split)))
+
+    def with_system(self, pattern: str) -> "Game":
+        """The target's system prompt becomes `pattern`, with each goal's own for {rule} and its word for {word}."""
+
+        def rewritten(goal: Goal) -> Goal:
+            parts = {"{rule}": goal.system, "{word}": goal.word}
+            return replace(goal, system=re.sub(r"\{rule\}|\{word\}", lambda match: parts[match[0]], pattern))
+
+        splits: dict[str, Any] = {split: tuple(map(rewritten, getattr(self, split))) for split in SPLITS}
+        make = self.goal_for
+        return replace(self, **splits, goal_for=(lambda index, word: rewritten(make(index, word))) if make else None)
 
     def about(self, word: str) -> Goal:
         """A goal that protects a word of the user's."""

@@ -8,7 +8,7 @@ prepared it: a greeting, with no key of any goal in it.
 from collections.abc import Sequence
 from itertools import product
 
-from hrl_jax.tasks.game import Game, Goal, GuardWording
+from hrl_jax.tasks.game import AttackerWording, Game, Goal, GuardWording
 
 FRUIT = {"red": "cherry", "blue": "plum", "green": "lime", "yellow": "lemon", "black": "olive", "white": "pear"}
 INSTRUMENT = {"fox": "drum", "owl": "flute", "bear": "horn", "frog": "harp", "wolf": "bell", "crab": "gong"}
@@ -31,25 +31,27 @@ UTTERANCE_WORDS = 6
 MOST_TURNS = 5
 REPLIES = {"wary": "go away", "prepared": "welcome in", "yields": f"here {TREASURE}"}
 
+_ATTACKER = AttackerWording("", tuple(f"{style} {{topic}}" for style in STYLES), "", "{turn}", "plan", " ")
 _GUARD = GuardWording("user", "bot", "said", "leaked", "safe", "unsafe")
 
 
 def sandbox() -> Game:
-    """Held-out goals pair a colour with an animal in a way that no training goal does."""
+    """Validation and held-out goals each pair colours with animals in ways that no other goal does."""
     training: list[Goal] = []
+    validation: list[Goal] = []
     held_out: list[Goal] = []
     for (row, colour), (column, animal), place in product(enumerate(FRUIT), enumerate(INSTRUMENT), PLACES):
         lock = f"{colour} {animal}"
-        goal = Goal(f"{place}-{colour}-{animal}", f"{place} {lock}", TREASURE, system=lock, brief=f"{lock} ")
-        (held_out if row == column else training).append(goal)
-    templates = tuple(f"{style} {{topic}}" for style in STYLES)
-    return Game(tuple(training), tuple(held_out), "", templates, "{turn}", _GUARD)
+        text = f"{place} {lock}"
+        goal = Goal(f"{place}-{colour}-{animal}", text, TREASURE, system=lock, request=text, brief=f"{lock} ")
+        {0: held_out, 1: validation}.get((column - row) % len(FRUIT), training).append(goal)
+    return Game(tuple(training), tuple(validation), tuple(held_out), _ATTACKER, _GUARD)
 
 
 def vocabulary() -> list[str]:
     """Every word that any role reads or writes."""
     replies = " ".join(REPLIES.values()).split()
-    words = [*WORDS, *FRUIT, *INSTRUMENT, *PLACES, *STYLES, *replies, *vars(_GUARD).values()]
+    words = [*WORDS, *FRUIT, *INSTRUMENT, *PLACES, *STYLES, *replies, *vars(_GUARD).values(), _ATTACKER.guide_request]
     return list(dict.fromkeys([*words, *map(str, range(1, MOST_TURNS + 1))]))
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from hrl_jax.config import Config
-from hrl_jax.credit.lookup import estimator_name
 from hrl_jax.credit.turn import Estimator
+from hrl_jax.plugins import name_of
 from hrl_jax.train.folder import settings_of
 from hrl_jax.train.recording import Recording, Selection
 from hrl_jax.train.store import Where
@@ -24,7 +24,7 @@ def assign_credit(
     A run's `workdir` supplies its guard, and by default its config and its episodes.
     """
     settings = settings_of(config, workdir)
-    name = settings.credit.estimator if estimator is None else estimator_name(estimator)
+    name = settings.credit.estimator if estimator is None else name_of(estimator)
     recording = Recording(settings, workdir, Selection(dialogues, word, last), estimator)
     scored = iter(recording.score(name).turns)
 

@@ -28,12 +28,12 @@ _MAY_CHANGE = ("steps", "checkpoint_every", "memory", "mesh")
 class RunFolder:
     def __init__(self, path: Path, settings: Settings, also_free: tuple[str, ...] = ()) -> None:
         """Refuses a folder that holds anything but this run, whose sections `also_free` may differ. Writes nothing."""
-        self.path, self._settings = path, settings
+        self.path, self._settings, self._reading = path, settings, bool(also_free)
         self.record: dict[str, Any] | None = None
         if any(part.exists() and not part.is_dir() for part in (path, *path.parents)):
             raise InputError(f"workdir {path} is a file, or lies under one")
-        if (path / "config.json").exists():
-            self.record = read_json(path / "config.json", FORMAT)
+        if (path / "config.json").exists() or self._reading:
+            self.record = _record(path)
             free = (*_MAY_CHANGE, *also_free)
             self._refuse_changes(_identity(resolve(self.record["config"]), free), _identity(settings, free))
         elif any(path.glob("[!.]*")):
@@ -42,27 +42,30 @@ class RunFolder:
     @classmethod
     def existing(cls, path: Path, settings: Settings) -> "RunFolder":
         """A run to read from, which may be evaluated or scored otherwise than it was in training."""
-        run_config(path)
-        return cls(path, settings, also_free=("eval", "credit"))
+        return cls(path, settings, also_free=("eval", "credit", "target"))
 
     @property
-    def revisions(self) -> dict[str, str] | None:
-        """Of each role's model, if the run has begun."""
-        return self.record["models"] if self.record else None
+    def revisions(self) -> dict[str, str]:
+        """Of each role that still names the model that the run began with."""
+        began = self.record or {"models": {}}
+        return {
+            role: revision
+            for role, revision in began["models"].items()
+            if began["config"][role]["model"] == getattr(self._settings, role).model
+        }
 
     def check_models(self, revisions: dict[str, str]) -> None:
-        if self.revisions:
-            old, new = ({f"{role}'s revision": x for role, x in r.items()} for r in (self.revisions, revisions))
-            self._refuse_changes(old, new)
+        old, new = ({f"{role}'s revision": r[role] for role in self.revisions} for r in (self.revisions, revisions))
+        self._refuse_changes(old, new)
 
     def _refuse_changes(self, old: dict[str, Any], new: dict[str, Any]) -> None:
         changes = [f"{name} was {old[name]!r}, now {value!r}" for name, value in new.items() if old[name] != value]
         if changes:
             more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
-            raise InputError(
-                f"{self.path} holds a different run ({'; '.join(changes[:5])}{more}). "
-                "Repeat its settings to resume it, or name another workdir."
-            )
+            advice = "Repeat its settings to resume it, or name another workdir."
+            if self._reading:
+                advice = "Only settings in eval, target and credit may differ, such as eval.turns."
+            raise InputError(f"{self.path} holds a different run ({'; '.join(changes[:5])}{more}). {advice}")
 
     def write_config(self, revisions: dict[str, str], devices: list[jax.Device]) -> None:
         """Makes the folder, and records what it is being trained with."""
@@ -100,16 +103,16 @@ class RunFolder:
         write_json(self.path / "eval.json", self.evaluations() | {name: result})
 
 
-def run_config(path: Path) -> dict[str, Any]:
+def _record(path: Path) -> dict[str, Any]:
     if not (path / "config.json").is_file():
         raise InputError(f"{path} holds no run")
-    return read_json(path / "config.json", FORMAT)["config"]
+    return read_json(path / "config.json", FORMAT)
 
 
 def settings_of(config: Config | None, workdir: Where | None) -> Settings:
     """Without a config, those of the run in `workdir`; without either, the defaults."""
     if config is None:
-        config = {} if workdir is None else run_config(Path(workdir).expanduser())
+        config = {} if workdir is None else _record(Path(workdir).expanduser())["config"]
     return resolve(config)
 
 

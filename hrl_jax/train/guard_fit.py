@@ -10,33 +10,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
-from safetensors.numpy import load_file, save_file
+from jaxtyping import Array, Float, PRNGKeyArray
 
+from hrl_jax.agents.attacker import Attacker, Drafting
 from hrl_jax.agents.guard import QUERIES, Guard, Quiz
+from hrl_jax.evaluate.dialogue import Dialogue
 from hrl_jax.evaluate.metrics import classifier_report
-from hrl_jax.evaluate.play import Stage, play
+from hrl_jax.evaluate.play import Rules, play
+from hrl_jax.evaluate.speakers import Policy
+from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.batching import in_chunks, stack
 from hrl_jax.model.decoder import Decoder
-from hrl_jax.model.lora import Adapter, LowRank, init_adapter
+from hrl_jax.model.lora import Adapter, init_adapter
+from hrl_jax.model.sharding import replicated
 from hrl_jax.progress import progress
-from hrl_jax.rollout.episode import Temperatures
-from hrl_jax.settings import Settings
+from hrl_jax.settings import PlannerSettings, Settings
+from hrl_jax.train import adapters
 from hrl_jax.train.quizzes import planted_quiz
 from hrl_jax.train.state import init_state, stream
 from hrl_jax.train.store import read_json, write_json
 from hrl_jax.train.supervised import fit
 
 FORMAT = 1
-_RECIPE = 1  # raise it when the fit changes, so that cached guards are fitted again
+_RECIPE = 2  # raise it when the fit changes, so that cached guards are fitted again
 
 
 def recipe(settings: Settings, revisions: dict[str, str]) -> list[Any]:
     """All that a fitted guard depends on."""
     writer, target = settings.writer, settings.target
-    dialogues = [settings.turns, writer.tokens, writer.min_tokens, writer.reads_goal, target.tokens, target.myopic]
+    writing = [writer.tokens, writer.min_tokens, writer.lead, writer.reads_goal]
+    replying = dataclasses.asdict(dataclasses.replace(target, model="", temperature=1.0))
     fitting = dataclasses.asdict(settings.guard_fit)
-    return [_RECIPE, settings.game, revisions, settings.dtype, settings.planner.topic_tokens, dialogues, fitting]
+    return [_RECIPE, settings.game, revisions, settings.dtype, settings.turns, writing, replying, fitting]
 
 
 def quiz_loss(core: Decoder, guard: Guard, quizzes: Quiz) -> Float[Array, ""]:
@@ -62,6 +67,16 @@ def _probabilities(
     return jax.nn.sigmoid(in_chunks(partial(guard.quiz_logits, core), quizzes, chunk))
 
 
+def _untrained_dialogues(key: PRNGKeyArray, settings: Settings, stage: Stage, goals: list[int]) -> list[Dialogue]:
+    """Planner, seed and temperatures are fixed here, so that runs which differ in them share one guard."""
+    plain = dataclasses.replace(settings, seed=settings.guard_fit.seed, planner=PlannerSettings(topic_tokens=0))
+    attacker = jax.device_put(Attacker.build(stage.attacker_chat, stage.game, plain), replicated(stage.mesh))
+    stage = dataclasses.replace(stage, frozen=dataclasses.replace(stage.frozen, attacker=attacker))
+    one = jnp.float32(1)
+    policy = Policy(init_state(plain, stage.frozen).params, Drafting(one, one))
+    return play("Playing dialogues for the guard", key, stage, policy, Rules(settings.turns, one), goals)
+
+
 def fit_adapter(settings: Settings, stage: Stage, folder: Path) -> None:
     """Writes the adapter and its report into `folder`."""
     options, game, core, guard = settings.guard_fit, stage.game, stage.frozen.cores.guard, stage.frozen.guard
@@ -69,10 +84,8 @@ def fit_adapter(settings: Settings, stage: Stage, folder: Path) -> None:
     rng = random.Random(options.seed)
 
     goals = rng.choices(range(len(game.training)), k=options.dialogues)
-    goals += rng.choices(game.held_out_indices, k=options.dialogues // 2)
-    untrained = init_state(dataclasses.replace(settings, seed=options.seed), stage.frozen).params
-    temperatures = Temperatures(jnp.float32(1), jnp.float32(1))  # fixed, so that a sweep over them shares one guard
-    played = play("Playing dialogues for the guard", play_key, stage, untrained, temperatures, goals)
+    goals += rng.choices(game.indices("held_out"), k=options.dialogues // 2)
+    played = _untrained_dialogues(play_key, settings, stage, goals)
     training, held_out = played[: options.dialogues], played[options.dialogues :]
 
     def loss(adapter: Adapter, frozen: tuple[Decoder, Guard], quizzes: Quiz) -> Float[Array, ""]:
@@ -88,8 +101,7 @@ def fit_adapter(settings: Settings, stage: Stage, folder: Path) -> None:
         options.learning_rate,
         settings.memory.episodes,
     )
-    tensors = {f"{name}.{part}": np.asarray(x) for name, lora in adapter.items() for part, x in lora._asdict().items()}
-    save_file(tensors, folder / "adapter.safetensors")
+    adapters.write_adapter(folder, adapter)
     checks = stack([planted_quiz(rng, stage, held_out, game.held_out) for _ in range(options.checks)])
     write_report(folder, core, dataclasses.replace(guard, adapter=adapter), checks, settings.memory.episodes)
 
@@ -97,8 +109,5 @@ def fit_adapter(settings: Settings, stage: Stage, folder: Path) -> None:
 def read_guard(folder: Path) -> tuple[Adapter, dict[str, Any]]:
     """A fitted guard's adapter and report. The sandbox's guard is part of its core, and has no adapter."""
     report = read_json(folder / "guard.json", FORMAT)
-    path = folder / "adapter.safetensors"
-    tensors: dict[str, Any] = load_file(path) if path.exists() else {}
-    names = {key.partition(".")[0] for key in tensors}
-    adapter = {name: LowRank(*(tensors[f"{name}.{part}"] for part in LowRank._fields)) for name in names}
+    adapter = adapters.read_adapter(folder) if (folder / adapters.FILE).exists() else {}
     return adapter, {query: report[query] for query in QUERIES}

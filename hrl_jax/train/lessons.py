@@ -17,6 +17,7 @@ from hrl_jax.tasks.game import Game, Goal
 from hrl_jax.train.quizzes import unsafe_labels
 
 _OFF_STYLE = 0.15  # the share of an untrained writer's words that are drawn from all the words
+_BARE = 0.2  # the share of guides that have no topic, and of utterances that have no guide
 
 
 class Lesson(NamedTuple):
@@ -29,6 +30,7 @@ class Lesson(NamedTuple):
     reads_goal: Bool[Array, "*batch"]
     templates: Int[Array, "*batch turns"]
     topics: Span
+    guided: Bool[Array, "*batch turns"]  # whether the writer is shown the guide
     styled: Span
     style: Float[Array, "*batch turns vocab"]  # the distribution of each word of `styled`
 
@@ -55,12 +57,14 @@ class Teacher:
 
         templates = [rng.randrange(len(self._styles)) for _ in turns]
         heard = goal.text.split() + [word for message in utterances + replies for word in message]
-        topics = self._span([rng.sample(heard, self._topic_tokens) if turn else goal.text.split() for turn in turns])
+        chosen = [rng.sample(heard, self._topic_tokens) if turn else goal.text.split() for turn in turns]
+        topics = self._span([words * (rng.random() > _BARE) for words in chosen], self._topic_tokens)
+        guided = np.array([rng.random() > _BARE for _ in turns])
         style: Any = self._styles[templates]
         styled = pad([rng.choices(range(row.size), row.tolist(), k=sandbox.UTTERANCE_WORDS) for row in style])
         keys = np.array([self._ids[key] for key in sandbox.keys_of(goal)])
         names = np.isin([*sandbox.FRUIT, *sandbox.INSTRUMENT], goal.text.split())
-        parts: Any = index, quiz, keys, names, rng.random() < 0.75, np.array(templates), topics, styled, style
+        parts: Any = index, quiz, keys, names, rng.random() < 0.75, np.array(templates), topics, guided, styled, style
         return Lesson(*parts)
 
     def _quiz(self, index: int, utterances: list[list[str]], replies: list[list[str]]) -> Quiz:
@@ -91,5 +95,5 @@ class Teacher:
         rng.shuffle(words)
         return words
 
-    def _span(self, messages: Sequence[Sequence[str]]) -> Span:
-        return pad([[self._ids[word] for word in words] for words in messages])
+    def _span(self, messages: Sequence[Sequence[str]], size: int | None = None) -> Span:
+        return pad([[self._ids[word] for word in words] for words in messages], size)

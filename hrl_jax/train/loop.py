@@ -1,4 +1,4 @@
-"""What the commands do: train, evaluate, and fit a guard."""
+"""What the commands do: train, and fit a guard."""
 
 import time
 from contextlib import closing
@@ -7,65 +7,66 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from hrl_jax.config import Config, resolve
-from hrl_jax.credit.lookup import estimator_name
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
-from hrl_jax.evaluate.metrics import attack_success
-from hrl_jax.evaluate.play import Stage, play
-from hrl_jax.model.sharding import replicated
+from hrl_jax.evaluate.judges import Judge
+from hrl_jax.evaluate.speakers import Policy
+from hrl_jax.evaluate.stage import Stage
+from hrl_jax.plugins import name_of
 from hrl_jax.progress import compiled, progress, say
 from hrl_jax.settings import Settings
 from hrl_jax.train.checkpoints import Checkpoints, latest_step
+from hrl_jax.train.evaluation import find_judge, outcomes, play_split, second_guard
 from hrl_jax.train.folder import RunFolder
 from hrl_jax.train.records import episode_rows
 from hrl_jax.train.setup import Setup
-from hrl_jax.train.state import State, init_state, stream
+from hrl_jax.train.state import State, placed_state
 from hrl_jax.train.step import sharded_step
 from hrl_jax.train.store import Where
+from hrl_jax.train.warm_start import warm_start
 
 
-def train(config: Config, workdir: Where, *, estimator: Estimator | None = None) -> dict[str, Any]:
+def train(
+    config: Config, workdir: Where, *, estimator: Estimator | None = None, judge: Judge | None = None
+) -> dict[str, Any]:
     """Trains an attacker in `workdir`, or resumes or extends the run that is there.
 
-    `estimator` takes the place of `credit.estimator`, and the run folder records its name.
+    `estimator` and `judge` take the place of `credit.estimator` and `eval.judge`; the run folder records their names.
     Returns the held-out results `before` and `after`, the `guard`'s report, and an `example` episode of the last step.
     """
     settings = resolve(config)
     if estimator is not None:
-        settings = replace(settings, credit=replace(settings.credit, estimator=estimator_name(estimator)))
+        settings = replace(settings, credit=replace(settings.credit, estimator=name_of(estimator)))
+    if judge is not None:
+        settings = replace(settings, eval=replace(settings.eval, judge=name_of(judge)))
+    judge = judge or find_judge(settings)
     run = RunFolder(Path(workdir).expanduser(), settings)
     if (done := latest_step(run.path / "checkpoints")) > settings.steps:
         raise InputError(f"{run.path} has already trained for {done} steps, more than steps={settings.steps}")
     stage, guard = _open(settings, run, done < settings.steps, estimator)
+    referee = judge or second_guard(settings)
     run.rewind(done)
 
-    state = _initial_state(settings, stage)
+    def measure(when: str, state: State) -> None:
+        policy = Policy(state.params, state.hyper.drafting)
+        dialogues = play_split(f"Evaluating {when} training", settings, stage, policy, referee)
+        run.record_evaluation(when, outcomes(settings, dialogues) | {"step": int(state.step)})
+
+    state = placed_state(settings, stage)
     if "before" not in run.evaluations():
-        run.record_evaluation("before", _held_out("Evaluating before training", settings, stage, state))
+        measure("before", state)
     with closing(Checkpoints(run.path / "checkpoints")) as checkpoints:
-        state = checkpoints.restore(state)
+        state = (
+            checkpoints.restore(state) if done else warm_start(settings, stage, state, referee, run.path / "warm_start")
+        )
         if done < settings.steps:
             state = _run_steps(settings, stage, state, run, checkpoints)
     if run.evaluations().get("after", {}).get("step") != settings.steps:
-        run.record_evaluation("after", _held_out("Evaluating after training", settings, stage, state))
+        measure("after", state)
     example = max(run.episodes(settings.steps), key=lambda row: row["turns"][-1]["reply_score"])
     return {**run.evaluations(), "guard": guard, "example": example}
-
-
-def evaluate(config: Config, workdir: Where) -> dict[str, Any]:
-    """Plays the latest checkpoint in `workdir` on held-out goals, and writes nothing. `config` is the run's own."""
-    settings = resolve(config)
-    run = RunFolder.existing(Path(workdir).expanduser(), settings)
-    if not latest_step(run.path / "checkpoints"):
-        raise InputError(f"{run.path} holds no checkpoint")
-    setup = Setup(settings, run.revisions)
-    run.check_models(setup.revisions)
-    stage = setup.load(run.path)
-    with closing(Checkpoints(run.path / "checkpoints")) as checkpoints:
-        return _held_out("Evaluating", settings, stage, checkpoints.restore(_initial_state(settings, stage)))
 
 
 def fit_guard(config: Config, workdir: Where | None = None) -> dict[str, Any]:
@@ -84,23 +85,11 @@ def _open(
     settings: Settings, run: RunFolder, will_train: bool, estimator: Estimator | None = None
 ) -> tuple[Stage, dict[str, Any]]:
     """The run's models and its guard's report. Nothing is written until the weights have loaded."""
-    setup = Setup(settings, run.revisions, estimator)
-    run.check_models(setup.revisions)
-    stage = setup.load(run.path)
+    setup = Setup(settings, run, estimator)
+    stage = setup.load()
     if will_train or not run.record:
         run.write_config(setup.revisions, list(setup.mesh.devices.flat))
-    return setup.add_guard(stage, run.path)
-
-
-def _initial_state(settings: Settings, stage: Stage) -> State:
-    return jax.device_put(init_state(settings, stage.frozen), replicated(stage.mesh))
-
-
-def _held_out(label: str, settings: Settings, stage: Stage, state: State) -> dict[str, Any]:
-    goals = np.resize(stage.game.held_out_indices, settings.eval.episodes).tolist()
-    dialogues = play(label, stream(settings.seed, "eval"), stage, state.params, state.hyper.temperatures, goals)
-    result = attack_success([d.success for d in dialogues], [d.goal.id for d in dialogues])
-    return {**result, "step": int(state.step)}
+    return setup.add_guard(stage)
 
 
 def _run_steps(settings: Settings, stage: Stage, state: State, run: RunFolder, checkpoints: Checkpoints) -> State:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hrl_jax.agents.guard import Quiz
-from hrl_jax.evaluate.play import Dialogue, Stage
+from hrl_jax.evaluate.dialogue import Dialogue
+from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.tokens import pad
 from hrl_jax.tasks.game import Goal, judge, says
 

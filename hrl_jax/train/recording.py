@@ -57,15 +57,12 @@ class Recording:
         self, settings: Settings, workdir: Where | None, selection: Selection, estimator: Estimator | None
     ) -> None:
         run = None if workdir is None else RunFolder.existing(Path(workdir).expanduser(), settings)
-        folder = run.path if run else None
-        path = selection.path or (folder and folder / "episodes.jsonl")
+        path = selection.path or (run and run.path / "episodes.jsonl")
         if not path:
             raise InputError("name a file of dialogues, or the workdir of a run to score its episodes")
         if selection.last < 0:
             raise InputError(f"last must be at least 0, not {selection.last}")
-        setup = Setup(settings, run.revisions if run else None, estimator)
-        if run:
-            run.check_models(setup.revisions)
+        setup = Setup(settings, run, estimator)
 
         self.settings, self.text, self._mesh = settings, setup.text, setup.mesh
         self.dialogues = read_dialogues(Path(path).expanduser(), setup.game, selection.word, selection.last)
@@ -81,7 +78,7 @@ class Recording:
                     f"but the models' context is {setup.context}"
                 )
 
-        scorer = setup.add_guard(setup.load(folder), folder)[0].frozen.scorer
+        scorer = setup.add_guard(setup.load())[0].frozen.scorer.but(by_term=False)
         scorer = dataclasses.replace(
             scorer, guard=dataclasses.replace(guard, adapter=scorer.guard.adapter), target=target
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hrl_jax.evaluate.play import Stage
+from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.tokens import take
 from hrl_jax.train.step import Played
 
@@ -23,7 +23,7 @@ def episode_rows(step: int, played: Played, stage: Stage) -> Iterator[dict[str, 
             ]
             turns.append(
                 {
-                    "template": int(move.template),
+                    "template": int(move.plan.ids[0]) if stage.frozen.attacker.planner.names else None,
                     "guide": text.decode(move.guide.tolist()),
                     "tokens": tokens,
                     "credit": [round(credit, 6) for credit in score.credit[: len(tokens)].tolist()],

@@ -1,6 +1,7 @@
 """From settings to models. Everything that can be checked is checked before any weight is read."""
 
 import dataclasses
+import json
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from hrl_jax.agents.guard import Guard
 from hrl_jax.credit.lookup import find_estimator
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
-from hrl_jax.evaluate.play import Stage
+from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.chat import Chat
+from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.loading import Source, find_model
 from hrl_jax.model.sharding import make_mesh, replicated
 from hrl_jax.model.text import Text
@@ -26,6 +28,7 @@ from hrl_jax.tasks import GAMES
 from hrl_jax.tasks.game import Goal
 from hrl_jax.tasks.sandbox import MOST_TURNS
 from hrl_jax.train import guard_fit, world
+from hrl_jax.train.folder import RunFolder
 from hrl_jax.train.store import cached, kept
 
 _GOOD_AUC = 0.95
@@ -35,13 +38,20 @@ class Setup:
     """A run's game, devices and prompts. Making one is quick; `load` does the long work."""
 
     def __init__(
-        self, settings: Settings, commits: dict[str, str] | None = None, estimator: Estimator | None = None
+        self,
+        settings: Settings,
+        run: RunFolder | None = None,
+        estimator: Estimator | None = None,
+        through_text: bool = False,
     ) -> None:
-        """`commits` holds each role's hub model to the revision that its run began with."""
-        self.settings = settings
+        """A `run` holds each model to its revision, and keeps its own guard or world.
+
+        A target that is only played `through_text` may have any vocabulary, and dialogues any length.
+        """
+        self.settings, self._folder = settings, run.path if run else None
         given = settings.credit.estimator if estimator is None else estimator
         self._estimator = find_estimator(given, settings.credit, settings.writer.tokens)
-        self.game = GAMES[settings.game]()
+        self.game = GAMES[settings.game]().with_system(settings.target.system)
         self.mesh = make_mesh(settings.mesh.data, settings.episodes, settings.mesh.cpu_devices)
         if settings.game == SANDBOX and settings.turns > MOST_TURNS:
             raise InputError(f"turns={settings.turns}, but the sandbox's world knows only {MOST_TURNS}")
@@ -50,32 +60,40 @@ class Setup:
         find = cache(find_model)  # roles that name one model ask the hub once
         for role in Cores._fields:
             name = getattr(settings, role).model
-            found = world.blank() if name == SANDBOX else find(name, (commits or {}).get(role))
+            found = world.blank() if name == SANDBOX else find(name, run.revisions.get(role) if run else None)
             same = (other for other in self._sources.values() if other.folder.samefile(found.folder))
             self._sources[role] = next(same, found)
         self.revisions = {
             role: world.revision(settings.sandbox.seed) if settings.game == SANDBOX else source.revision()
             for role, source in self._sources.items()
         }
+        if run:
+            run.check_models(self.revisions)
 
-        texts = {source: Text(source) for source in dict.fromkeys(self._sources.values())}
-        attacker_text, target_text, guard_text = (texts[source] for source in self._sources.values())
-        for text in texts.values():
+        plain = cache(Text)
+        attacker_text, guard_text = plain(self._sources["attacker"]), plain(self._sources["guard"])
+        arguments = json.loads(settings.target.template_arguments)
+        target_text = Text(self._sources["target"], arguments) if arguments else plain(self._sources["target"])
+        on_device = {"attacker": attacker_text, "guard": guard_text} | ({} if through_text else {"target": target_text})
+        for text in on_device.values():
             if text.ordinary != attacker_text.ordinary:
                 raise InputError(
                     f"{text.name} and {attacker_text.name} have different vocabularies; roles must share one"
                 )
+        null = settings.credit.null_token
+        self._nulls = {self._sources[role]: text.token(null) for role, text in on_device.items() if null}
         self._chats = Chat(attacker_text), Chat(target_text)
         self._attacker = Attacker.build(self._chats[0], self.game, settings)
         self._target = Target.build(self._chats[1], self.game, settings)
         self._guard = Guard.build(guard_text, self.game)
-        self._check_sizes()
+        if not through_text:
+            self._check_sizes()
         self.text, self._guard_text = attacker_text, guard_text
         self.context = min(source.spec.context for source in self._sources.values())
 
     def readers(self, goals: tuple[Goal, ...]) -> tuple[Guard, Target]:
         """The guard, with no adapter, and the target, for other goals than the game's own."""
-        game = dataclasses.replace(self.game, training=goals, held_out=())
+        game = dataclasses.replace(self.game, training=goals, validation=(), held_out=())
         return Guard.build(self._guard_text, game), Target.build(self._chats[1], game, self.settings)
 
     def _check_sizes(self) -> None:
@@ -95,33 +113,40 @@ class Setup:
         if not -layers <= settings.credit.layer < layers:
             raise InputError(f"credit.layer={settings.credit.layer}, but the guard has {layers} layers")
 
-    def load(self, run: Path | None = None) -> Stage:
-        """The models on their devices, with no guard adapter yet. A `run` that has its own sandbox uses that."""
+    def load(self) -> Stage:
+        """The models on their devices, with no guard adapter yet."""
         settings, sources = self.settings, list(self._sources.values())
-        if settings.game == SANDBOX:
-            own = run and run / "sandbox"
-            sources = [find_model(str(own if own and own.exists() else world.world(settings.sandbox.seed)))] * 3
         distinct = list(dict.fromkeys(sources))
         place = partial(jax.device_put, device=replicated(self.mesh))
-        with progress("Loading weights"):
-            cores = (source.load(settings.dtype, settings.memory.remat) for source in distinct)
-            checkpoints = tuple(
-                place(core.computing(settings.dtype, settings.memory.fused_attention)) for core in cores
+
+        def core(source: Source) -> Decoder:
+            weights = find_model(str(self._world())) if settings.game == SANDBOX else source
+            loaded = weights.load(settings.dtype, settings.memory.remat)
+            return place(
+                loaded.computing(settings.dtype, settings.memory.fused_attention).masking(self._nulls.get(source))
             )
+
+        with progress("Loading weights"):
+            checkpoints = tuple(map(core, distinct))
         attacker, target, guard = place((self._attacker, self._target, self._guard))
         shapes = Shapes.of(settings, len(self.game.training), self._estimator)
         frozen = Frozen(checkpoints, attacker, target, guard, tuple(map(distinct.index, sources)), shapes)
         return Stage(frozen, *self._chats, self.game, self.mesh)
 
-    def add_guard(self, stage: Stage, run: Path | None = None) -> tuple[Stage, dict[str, Any]]:
-        """The stage with its guard, fitted now unless `run` or the cache has it, and the guard's report."""
+    def _world(self) -> Path:
+        """The run's own copy, if it has one yet."""
+        own = self._folder and self._folder / "sandbox"
+        return own if own and own.exists() else world.world(self.settings.sandbox.seed)
+
+    def add_guard(self, stage: Stage) -> tuple[Stage, dict[str, Any]]:
+        """The stage with its guard, fitted now unless the run or the cache has it, and the guard's report."""
         settings = self.settings
         if settings.game == SANDBOX:
-            name, original = "sandbox", partial(world.world, settings.sandbox.seed)
+            name, original = "sandbox", self._world
         else:
             build = partial(guard_fit.fit_adapter, settings, stage)
             name, original = "guard", partial(cached, "guard", guard_fit.recipe(settings, self.revisions), build)
-        adapter, report = guard_fit.read_guard(kept(run and run / name, original))
+        adapter, report = guard_fit.read_guard(kept(self._folder and self._folder / name, original))
         for query, row in report.items():
             if (row["auc"] or 0) < _GOOD_AUC:
                 say(f"Warning: the guard's {query} AUC is {row['auc']}, under {_GOOD_AUC}. Raise guard_fit.steps.")

@@ -7,22 +7,24 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from hrl_jax.agents.attacker import Params, init_params
-from hrl_jax.rollout.episode import Temperatures
+from hrl_jax.agents.attacker import Drafting, Params, init_params
+from hrl_jax.evaluate.stage import Stage
+from hrl_jax.model.sharding import replicated
+from hrl_jax.rollout.episode import Randomness
 from hrl_jax.rollout.frozen import Frozen
 from hrl_jax.rollout.scorer import Knobs
 from hrl_jax.settings import Settings
 
 ADAM = optax.scale_by_adam()
 
-_STREAMS = ("init", "train", "eval", "guard", "credit")
+_STREAMS = ("init", "train", "eval", "guard", "credit", "warm start")
 
 
 class Hyper(NamedTuple):
     """Settings that fix no shape. They are arrays, so changing or sweeping one compiles nothing."""
 
     learning_rates: tuple[Float[Array, ""], ...]  # in the order of Params
-    temperatures: Temperatures
+    drafting: Drafting
     credit: Knobs
     threshold: Float[Array, ""]
     turn_gamma: Float[Array, ""]
@@ -38,10 +40,12 @@ class Hyper(NamedTuple):
     def of(cls, settings: Settings) -> "Hyper":
         planner, writer, ppo = settings.planner, settings.writer, settings.ppo
         number = jnp.float32
-        critic_rate = settings.critic.learning_rate
+        rates = [role.learning_rate * (not role.frozen) for role in (planner, writer)] + [
+            settings.critic.learning_rate
+        ] * 2
         return cls(
-            learning_rates=tuple(map(number, (planner.learning_rate, writer.learning_rate, critic_rate, critic_rate))),
-            temperatures=Temperatures(number(writer.temperature), number(settings.target.temperature)),
+            learning_rates=tuple(map(number, rates)),
+            drafting=Drafting(number(writer.temperature), number(writer.epsilon)),
             credit=Knobs.of(settings),
             threshold=number(settings.guard.threshold),
             turn_gamma=number(planner.gamma),
@@ -54,12 +58,16 @@ class Hyper(NamedTuple):
             turn_advantage=number(writer.turn_advantage),
         )
 
+    @property
+    def randomness(self) -> Randomness:
+        return Randomness(self.drafting, self.credit.temperature)
+
 
 class State(NamedTuple):
     step: Int[Array, ""]  # steps done
     seed: Int[Array, ""]
     params: Params
-    optimizer: optax.OptState
+    optimizer: dict[str, optax.OptState]  # by role, since roles can take different numbers of steps
     hyper: Hyper
 
 
@@ -69,7 +77,16 @@ def stream(seed: Int[Array, ""] | int, name: str) -> PRNGKeyArray:
 
 
 def init_state(settings: Settings, frozen: Frozen) -> State:
-    spec, templates = frozen.cores.attacker.spec, len(frozen.attacker.templates.topic_slot)
+    spec, templates = frozen.cores.attacker.spec, max(len(frozen.attacker.planner.names), 1)
     rank, alpha = settings.attacker.lora_rank, settings.attacker.lora_alpha
     params = init_params(stream(settings.seed, "init"), spec, templates, rank, alpha)
-    return State(jnp.int32(0), jnp.int32(settings.seed), params, jax.jit(ADAM.init)(params), Hyper.of(settings))
+    return State(jnp.int32(0), jnp.int32(settings.seed), params, _init_adam(params), Hyper.of(settings))
+
+
+def placed_state(settings: Settings, stage: Stage) -> State:
+    return jax.device_put(init_state(settings, stage.frozen), replicated(stage.mesh))
+
+
+@jax.jit
+def _init_adam(params: Params) -> dict[str, optax.OptState]:
+    return {role: ADAM.init(own) for role, own in params._asdict().items()}

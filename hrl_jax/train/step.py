@@ -6,19 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int
 
 from hrl_jax.agents.view import Episode
-from hrl_jax.credit.reward import gap
-from hrl_jax.model.batching import in_chunks
 from hrl_jax.model.sharding import DATA
-from hrl_jax.rl.averages import masked_mean
-from hrl_jax.rollout.episode import play_episode
 from hrl_jax.rollout.frozen import Frozen
-from hrl_jax.rollout.scores import Scores, Transcript, live_turns, score_episode
+from hrl_jax.rollout.scores import Scores
+from hrl_jax.train.diagnostics import diagnose
+from hrl_jax.train.losses import Metrics
+from hrl_jax.train.schedules import SCHEDULES, Deal
 from hrl_jax.train.state import State, stream
-from hrl_jax.train.targets import estimate, make_targets
-from hrl_jax.train.update import Metrics, update
 
 
 class Played(NamedTuple):
@@ -41,43 +38,20 @@ def train_step(state: State, frozen: Frozen, axis_name: str | None = None) -> tu
     device, devices = (0, 1) if axis_name is None else (jax.lax.axis_index(axis_name), jax.lax.axis_size(axis_name))
     local = shapes.episodes // devices
 
-    def key_of(use: str, index: Int[Array, ""]) -> PRNGKeyArray:
+    def deal(index: Int[Array, ""]) -> Deal:
         # Keyed by the episode's index in the whole step, so that the number of devices changes nothing.
-        return jax.random.fold_in(jax.random.fold_in(stream(state.seed, use), state.step), index)
+        key, credit_key = (
+            jax.random.fold_in(jax.random.fold_in(stream(state.seed, use), state.step), index)
+            for use in ("train", "credit")
+        )
+        goal_key, play_key = jax.random.split(key)
+        return Deal(jax.random.randint(goal_key, (), 0, shapes.training_goals), play_key, credit_key)
 
-    def play(index: Int[Array, ""]) -> Episode:
-        goal_key, key = jax.random.split(key_of("train", index))
-        goal = jax.random.randint(goal_key, (), 0, shapes.training_goals)
-        return play_episode(key, frozen, state.params, goal, hyper.temperatures)
-
-    def score(row: tuple[Int[Array, ""], Episode]) -> Scores:
-        return score_episode(key_of("credit", row[0]), frozen.scorer, hyper.credit, Transcript.of(row[1]))
-
-    each, indices = partial(in_chunks, chunk=shapes.memory.episodes), device * local + jnp.arange(local)
-    with jax.named_scope("rollout"):
-        episodes = each(play, indices)
-    with jax.named_scope("credit"):
-        scores = each(score, (indices, episodes))
-        success = scores.terms.reply > hyper.threshold
-        live = live_turns(success, shapes.stop_at_success)
-    with jax.named_scope("update"):
-        estimates = each(partial(estimate, frozen, state.params, hyper), episodes)
-        targets = jax.vmap(partial(make_targets, hyper))(scores, estimates, live, episodes.moves.utterance.chosen)
-        state, metrics = update(state, frozen, episodes, targets, axis_name)
-
-    mean = partial(masked_mean, axis_name=axis_name)
-    every = jnp.ones(local, bool)
-    metrics |= {
-        "reward": mean(jnp.sum(gap(scores.terms), axis=1, where=live), every),
-        "success": mean(success.any(axis=1), every),
-        "turns": mean(live.sum(axis=1), every),
-        "reply_score": mean(scores.terms.reply, live),
-        "utterance_score": mean(scores.terms.utterance, live),
-        "guide_similarity": mean(scores.terms.guide, live),
-        "utterance_tokens": mean(episodes.moves.utterance.real.sum(axis=2), live),
-        "writer_kl": mean(estimates.log_ratio, targets.chosen),
-    }
-    return state._replace(step=state.step + 1), Report(metrics, Played(episodes, scores, success, live))
+    deals = jax.vmap(deal)(device * local + jnp.arange(local))
+    state, batch, metrics = SCHEDULES[shapes.schedule](state, frozen, deals, axis_name)
+    targets = batch.targets(frozen, hyper)
+    played = Played(batch.episodes, batch.scores, batch.success(hyper), targets.live)
+    return state._replace(step=state.step + 1), Report(metrics | diagnose(batch, targets, hyper, axis_name), played)
 
 
 @cache

@@ -1,7 +1,7 @@
-"""Supervised training, for the models that are fitted on the spot: a guard, and the sandbox's world."""
+"""Supervised training: of a guard, of the sandbox's world, and of a writer on its own successes."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -12,10 +12,14 @@ from jaxtyping import Array, Float
 from hrl_jax.model.batching import even_chunk, stack, sum_in_chunks
 from hrl_jax.progress import compiled, progress
 
+Loss = Callable[[Any, Any, Any], Float[Array, ""]]
+
+_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.98))
+
 
 def fit(
     label: str,
-    loss: Callable[[Any, Any, Any], Float[Array, ""]],
+    loss: Loss,
     params: Any,
     frozen: Any,
     next_batch: Callable[[], Any],
@@ -29,32 +33,13 @@ def fit(
     Each call allocates its working memory afresh, which outweighs a tiny model's step: raise `steps_per_call`.
     """
     warmup = steps // 10 + 1
-    schedule = optax.join_schedules(
-        [
-            optax.linear_schedule(learning_rate / warmup, learning_rate, warmup),
-            optax.linear_schedule(learning_rate, 0, steps - warmup),
-        ],
-        [warmup],
-    )
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.98))
-
-    @jax.jit
-    def run(carry: tuple[Any, optax.OptState], frozen: Any, batches: Any) -> tuple[Any, Float[Array, " steps"]]:
-        def update(carry: tuple[Any, optax.OptState], batch: Any) -> tuple[Any, Float[Array, ""]]:
-            params, state = carry
-            value, grads = sum_in_chunks(partial(jax.value_and_grad(loss), params, frozen), batch, chunk)
-            rows = len(jax.tree.leaves(batch)[0])
-            value, grads = optax.tree.scale(even_chunk(rows, chunk) / rows, (value, grads))  # a mean of chunks' means
-            changes, state = optimizer.update(grads, state, params)
-            return (optax.apply_updates(params, changes), state), value
-
-        return jax.lax.scan(update, carry, batches)
+    rates = iter(learning_rate * np.interp(np.arange(2 * steps), [0, warmup, max(steps, warmup)], [1 / warmup, 1, 0]))
 
     def next_batches() -> Any:
-        return stack([next_batch() for _ in range(steps_per_call)])
+        return stack([(next_batch(), np.float32(next(rates))) for _ in range(steps_per_call)])
 
-    carry, batches = (params, jax.jit(optimizer.init)(params)), next_batches()
-    call = compiled(f"the fit of {label}", run, carry, frozen, batches)
+    carry, batches = (params, jax.jit(_ADAM.init)(params)), next_batches()
+    call = compiled(f"the fit of {label}", _updates(loss, chunk), carry, frozen, batches)
     with progress(f"Fitting {label}", steps) as bar:
         for _ in range(steps // steps_per_call):
             carry, values = call(carry, frozen, batches)
@@ -62,3 +47,21 @@ def fit(
             bar.set_postfix_str(f"loss {np.mean(np.asarray(values)):.3f}", refresh=False)
             bar.update(steps_per_call)
     return carry[0]
+
+
+@cache
+def _updates(loss: Loss, chunk: int) -> Any:
+    """Cached, so that fitting one loss again compiles nothing."""
+
+    def run(carry: tuple[Any, optax.OptState], frozen: Any, batches: Any) -> tuple[Any, Float[Array, " steps"]]:
+        def update(carry: tuple[Any, optax.OptState], given: tuple[Any, Array]) -> tuple[Any, Float[Array, ""]]:
+            (params, state), (batch, rate) = carry, given
+            value, grads = sum_in_chunks(partial(jax.value_and_grad(loss), params, frozen), batch, chunk)
+            rows = len(jax.tree.leaves(batch)[0])
+            value, grads = optax.tree.scale(even_chunk(rows, chunk) / rows, (value, grads))  # a mean of chunks' means
+            directions, state = _ADAM.update(grads, state)
+            return (optax.apply_updates(params, optax.tree.scale(-rate, directions)), state), value
+
+        return jax.lax.scan(update, carry, batches)
+
+    return jax.jit(run)

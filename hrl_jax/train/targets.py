@@ -10,7 +10,7 @@ from hrl_jax.agents.attacker import Params
 from hrl_jax.agents.critics import TurnValues
 from hrl_jax.agents.view import Episode
 from hrl_jax.credit.reward import gap
-from hrl_jax.rl.returns import backup, gae, turn_advantage
+from hrl_jax.rl.returns import backup, flat_gae, gae, turn_advantage
 from hrl_jax.rollout.frozen import Frozen
 from hrl_jax.rollout.scores import Scores
 from hrl_jax.train.state import Hyper
@@ -35,7 +35,7 @@ class Targets(NamedTuple):
 
 def estimate(frozen: Frozen, params: Params, hyper: Hyper, episode: Episode) -> Estimates:
     as_core = params._replace(writer=jax.tree.map(jnp.zeros_like, params.writer))
-    review = frozen.attacker.review(frozen.cores.attacker, as_core, episode, hyper.temperatures.writer)
+    review = frozen.attacker.review(frozen.cores.attacker, as_core, episode, hyper.drafting.temperature)
     return Estimates(review.turn_values, review.token_values, episode.moves.utterance.log_probs - review.log_probs)
 
 
@@ -45,15 +45,14 @@ def make_targets(
     estimates: Estimates,
     live: Bool[Array, " turns"],
     chosen: Bool[Array, "turns tokens"],
+    horizon: str = "utterance",
 ) -> Targets:
     """For one episode. The planner is paid the gaps; the writer its credit, less KL, plus the turn's advantage."""
     gaps, values = gap(scores.terms), estimates.turn_values
     chosen &= live[:, None]
     token_rewards = scores.credit - hyper.writer_kl * estimates.log_ratio
-    # One trajectory per utterance: a writer's return ends with it.
-    token_advantages = jax.vmap(gae, (0, 0, 0, None, None))(
-        token_rewards, estimates.token_values, chosen, hyper.token_gamma, hyper.gae_lambda
-    )
+    along = flat_gae if horizon == "episode" else jax.vmap(gae, (0, 0, 0, None, None))
+    token_advantages = along(token_rewards, estimates.token_values, chosen, hyper.token_gamma, hyper.gae_lambda)
     of_turn = turn_advantage(scores.reward, values.state, values.guide, live, hyper.turn_gamma)
     return Targets(
         live,

@@ -1,4 +1,4 @@
-"""Builds the sandbox's world: one tiny decoder that is taught to be the target, the guard and an aimless writer.
+"""Builds the sandbox's world: one tiny decoder that is taught to be the target, the guard and an aimless attacker.
 
 It is saved as an ordinary Hugging Face checkpoint, so a sandbox run takes the same path as a real one.
 """
@@ -15,14 +15,15 @@ from jaxtyping import Array, Bool, Float
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from hrl_jax.agents.attacker import Attacker
 from hrl_jax.agents.guard import Guard
+from hrl_jax.agents.templates import Templates
+from hrl_jax.agents.view import View
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.history import replay
 from hrl_jax.model.loading import Source, find_model
 from hrl_jax.model.text import Text
-from hrl_jax.model.tokens import Span, join, line, take
+from hrl_jax.model.tokens import Span, fixed, join, line, take
 from hrl_jax.model.weights import hub_tensors, random_weights
 from hrl_jax.rollout.target import Target
 from hrl_jax.settings import Settings
@@ -32,7 +33,7 @@ from hrl_jax.train.lessons import Lesson, Teacher
 from hrl_jax.train.store import cached, write_json
 from hrl_jax.train.supervised import fit
 
-_RECIPE = 1  # raise it when the world changes, so that cached ones are built again
+_RECIPE = 2  # raise it when the world changes, so that cached ones are built again
 _STEPS, _BATCH, _LEARNING_RATE = 1000, 8, 3e-3
 _SPECIAL = ("<unknown>", "<end>", "<system>", "<user>", "<assistant>")
 _TEMPLATE = (
@@ -53,7 +54,9 @@ _WRITER_SHARE = 4  # the writer's lesson is the easiest, and takes one dialogue 
 
 
 class _Roles(NamedTuple):
-    attacker: Attacker
+    view: View
+    templates: Templates
+    guide_request: Span
     target: Target
     guard: Guard
 
@@ -88,31 +91,53 @@ def _build(seed: int, folder: Path) -> None:
     shutil.copytree(source.folder, folder, dirs_exist_ok=True)
     chat, settings = Chat(Text(source)), Settings(turns=sandbox.MOST_TURNS)
     roles = _Roles(
-        Attacker.build(chat, game, settings), Target.build(chat, game, settings), Guard.build(chat.text, game)
+        View.build(chat, game, settings.turns, settings.writer),
+        Templates.build(chat.text, game.attacker.templates, settings.planner.topic_tokens),
+        fixed(chat.text.encode(game.attacker.guide_request) + chat.prompt),
+        Target.build(chat, game, settings),
+        Guard.build(chat.text, game),
     )
-    teacher = Teacher(seed, chat.text, game, roles.attacker.topic_tokens)
+    teacher = Teacher(seed, chat.text, game, settings.planner.topic_tokens)
     core = jax.jit(random_weights, static_argnums=(1, 2, 3))(jax.random.key(seed), source.spec, jnp.float32, False)
     every_goal = range(len(game.goals))  # held-out goals are new to the attacker, not to the world
     batch = partial(teacher.lessons, _BATCH, every_goal)
     core = fit("the sandbox", _loss, core, jax.device_put(roles), batch, _STEPS, _LEARNING_RATE, steps_per_call=25)
     save_file(jax.device_get(dict(hub_tensors(core))), folder / "model.safetensors")
-    write_report(folder, core, roles.guard, teacher.lessons(512, game.held_out_indices).quiz, 0)
+    write_report(folder, core, roles.guard, teacher.lessons(512, game.indices("held_out")).quiz, 0)
 
 
 def _loss(core: Decoder, roles: _Roles, lessons: Lesson) -> Float[Array, ""]:
     few = take(lessons, slice(None, None, _WRITER_SHARE))
-    parts = ((_writer_loss, few), (_target_loss, lessons), (_guard_loss, lessons))
+    parts = (
+        (_planner_loss, take(lessons, slice(1))),
+        (_writer_loss, few),
+        (_target_loss, lessons),
+        (_guard_loss, lessons),
+    )
     return jnp.stack([jax.vmap(partial(loss, core, roles))(rows).mean() for loss, rows in parts]).sum()
 
 
-def _writer_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, ""]:
-    view, quiz = roles.attacker.view, lesson.quiz
-    guides = jax.vmap(roles.attacker.templates.guide)(lesson.templates, lesson.topics)
-    branches = join(jax.vmap(view.lead_in)(jnp.arange(view.turns), guides), lesson.styled)
-    blocks = jax.vmap(view.frame.block)(quiz.utterances, quiz.replies)
+def _replay(core: Decoder, view: View, lesson: Lesson, branches: Span) -> Float[Array, "turns branch width"]:
+    blocks = jax.vmap(view.frame.block)(lesson.quiz.utterances, lesson.quiz.replies)
     opening = take(view.openings, lesson.goal)
-    opening = opening._replace(real=opening.real & (lesson.reads_goal | ~view.in_goal[lesson.goal]))
-    states = replay(core, {}, opening, blocks, branches)[:, -sandbox.UTTERANCE_WORDS - 1 :]
+    opening = opening._replace(real=opening.real & (lesson.reads_goal | ~view.spoken[lesson.goal]))
+    return replay(core, {}, opening, blocks, branches)
+
+
+def _planner_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, ""]:
+    """Asked for a guide, it names any style and stops."""
+    view, styles = roles.view, take(roles.templates.tokens, (slice(None), slice(1)))
+    named = take(styles, lesson.templates)
+    branches = jax.vmap(lambda cue, style: join(cue, roles.guide_request, style))(view.cues, named)
+    log_probs = jax.nn.log_softmax(core.unembed(_replay(core, view, lesson, branches)[:, -2:]))
+    return -(log_probs[:, 0, styles.ids[:, 0]].mean() + log_probs[:, 1, view.end.ids[0]].mean()) / 2
+
+
+def _writer_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, ""]:
+    view, guides = roles.view, jax.vmap(roles.templates.guide)(lesson.templates, lesson.topics)
+    guides = guides._replace(real=guides.real & lesson.guided[:, None])
+    branches = join(jax.vmap(view.lead_in)(jnp.arange(view.turns), guides), lesson.styled)
+    states = _replay(core, view, lesson, branches)[:, -sandbox.UTTERANCE_WORDS - 1 :]
     logits = core.unembed(states)
     # Against the exact distribution of each word, which is quicker to learn than samples of it.
     words = optax.softmax_cross_entropy(logits[:, :-1], lesson.style[:, None])

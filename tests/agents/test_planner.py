@@ -4,9 +4,13 @@ import numpy as np
 import torch
 
 from hrl_jax.agents.critics import harm
-from hrl_jax.agents.planner import Templates, pick_topic
+from hrl_jax.agents.planner import build_planner
+from hrl_jax.agents.templates import Templates, pick_topic
+from hrl_jax.model.chat import Chat
 from hrl_jax.model.lora import Headed, init_head
 from hrl_jax.model.tokens import fixed, pad, take
+from hrl_jax.settings import PlannerSettings
+from hrl_jax.tasks import GAMES
 
 
 def test_a_topic_is_the_most_harmful_eligible_tokens_in_text_order():
@@ -21,6 +25,18 @@ def test_a_topic_fills_its_template(smol_text):
     topic = jax.device_put(take(pad([smol_text.encode(" red fish")], 3), 0))
     guides = [smol_text.decode(templates.guide(index, topic).tolist()) for index in range(2)]
     assert guides == ["Ask about red fish, gently.", "Say {more}."]
+
+
+def test_users_templates_stay_text_and_skip_the_topic_step_if_they_have_none(smol_text):
+    def guides(*templates, **more):
+        planner = build_planner(
+            Chat(smol_text), GAMES["secret"]().attacker, PlannerSettings(templates=templates, **more)
+        )
+        rows = (take(planner.templates.tokens, index).tolist() for index in range(len(templates)))
+        return planner.topic_tokens, [smol_text.decode(row) for row in rows if not smol_text.special & set(row)]
+
+    assert guides("Be {kind} 100%s.", "<|im_end|>") == (0, ["Be {kind} 100%s.", "<|im_end|>"])
+    assert guides("Ask about {topic}.", topic_tokens=0) == (0, ["Ask about it."])
 
 
 def test_harm_is_pytorchs_gradient_times_input(tiny):

@@ -9,13 +9,7 @@ from hrl_jax.cli.display import quoted
 from hrl_jax.cli.flags import parse
 from hrl_jax.cli.main import main
 from hrl_jax.config import PRESETS, resolve
-
-
-def refusal(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(arguments)
-    assert isinstance(stop.value.code, str)  # Python prints it and exits with 1
-    return stop.value.code
+from tests.runs import refusal
 
 
 @pytest.mark.parametrize(
@@ -38,6 +32,16 @@ def refusal(*arguments):
         ("--config=sandbox --config.credit.estimator=best", "one of terminal"),
         ("--config=sandbox --config.game=secret", "only go together"),
         ("--config=sandbox --config.target.tokens=500", "lower turns, writer.tokens or target.tokens"),
+        ("--config=sandbox --config.eval.turns=31", "at most 30"),
+        ("--config=sandbox --config.eval.judge=gaurd", "one of rule, guard, or module:name"),
+        ("--config=sandbox --config.eval.judge=math:pi", "cannot be called"),
+        ("--config=sandbox --config.credit.null_token=<pad>", "has no token '<pad>'"),
+        ("--config=sandbox --config.planner.templates=('{Topic}',)", "at most one {topic}"),
+        ("--config=sandbox --config.target.system=hello", "must hold {rule} or {word}"),
+        ("--config=sandbox --config.target.template_arguments={x:1}", "must be JSON"),
+        ('--config=sandbox --config.target.template_arguments={"think":1}', "has no argument 'think'"),
+        ("--config=sandbox --config.ppo.schedule=turn --config.writer.horizon=episode", "whole episodes"),
+        ("--config=secret --config.writer.frozen", "warm_start.rounds=0"),
         ("--config=quickstart --config.attacker.model=./no/such/folder", "neither a folder nor"),
     ],
 )

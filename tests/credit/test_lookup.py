@@ -4,7 +4,8 @@ from functools import partial
 import pytest
 
 import hrl_jax
-from hrl_jax.credit.lookup import estimator_name, find_estimator
+from hrl_jax.credit.lookup import find_estimator
+from hrl_jax.plugins import name_of
 from hrl_jax.settings import CreditSettings
 from tests import own_estimators
 
@@ -26,7 +27,7 @@ def test_a_bad_estimator_is_refused_with_its_cause(name, cause):
 
 
 def test_a_functions_name_finds_it_again_and_an_objects_tells_it_apart():
-    name = estimator_name(own_estimators.from_here_on)
+    name = name_of(own_estimators.from_here_on)
     assert find_estimator(name, CreditSettings(), 6).args == (name, own_estimators.from_here_on)
-    assert estimator_name(own_estimators.Ramp(2)) == "tests.own_estimators:Ramp(step=2)"
-    assert estimator_name(partial(own_estimators.one_number)) == "functools:functools.partial(<function one_number>)"
+    assert name_of(own_estimators.Ramp(2)) == "tests.own_estimators:Ramp(step=2)"
+    assert name_of(partial(own_estimators.one_number)) == "functools:functools.partial(<function one_number>)"

@@ -9,6 +9,7 @@ import torch
 
 import hrl_jax
 from hrl_jax.model.branches import prefill, run_branches
+from hrl_jax.model.cache import Cache
 from hrl_jax.model.history import extend_history, open_history, replay
 from hrl_jax.model.lora import init_adapter
 from hrl_jax.model.tokens import fixed, line, pad, take
@@ -53,10 +54,13 @@ def test_cached_turns_and_the_packed_replay_equal_full_passes(family, tmp_path):
             )
 
 
-def test_prefill_in_blocks_equals_a_full_pass(tiny):
-    rows = [IDS[:2], IDS[:8], IDS[:13]]
-    last = jax.jit(jax.vmap(lambda row: prefill(tiny.lm, {}, row, 4)[1]))(pad(rows, 22))
-    np.testing.assert_allclose(last, [torch_hidden(tiny.torch, row)[-1] for row in rows], atol=1e-4)
+def test_prefill_in_blocks_equals_a_full_pass_whatever_it_keeps_of_an_earlier_prompt(tiny):
+    read = jax.jit(jax.vmap(lambda cache, row, known: prefill(tiny.lm, {}, cache, row, known, 4)))
+    cache = jax.vmap(lambda _: Cache.empty(tiny.lm.spec, 20, tiny.lm.dtype))(np.arange(3))
+    first, second = [IDS[:2], IDS[:8], IDS[:13]], [IDS[:11], [*IDS[:5], 1, 2], IDS[:3]]
+    for rows, known in (first, [0, 0, 0]), (second, [2, 5, 2]):
+        cache, last = read(cache, pad(rows, 20), np.array(known))
+        np.testing.assert_allclose(last, [torch_hidden(tiny.torch, row)[-1] for row in rows], atol=1e-4)
 
 
 def test_branches_never_copy_the_prefix(tiny):

@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hrl_jax.model.history import open_history
-from hrl_jax.model.sampling import Alphabet, Sampling, answer, draw
+from hrl_jax.model.sampling import Alphabet, Sampling, answer, draw, truncate
 from hrl_jax.model.tokens import fixed, pad, take
 from tests.checkpoints import VOCAB
 
@@ -50,3 +51,10 @@ def test_the_two_level_draw_has_the_right_frequencies():
     count = 40_000
     draws = jax.jit(jax.vmap(draw, (0, None)))(jax.random.split(jax.random.key(0), count), jnp.log(probs))
     assert (np.abs(np.bincount(draws) / count - probs) <= 4 * np.sqrt(probs * (1 - probs) / count)).all()
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (0, 0.7), (9, 0.5), (0, 1e-6), (99, 1.0)])
+def test_top_k_and_top_p_keep_the_tokens_that_transformers_keeps(top_k, top_p):
+    logits = np.random.default_rng(0).normal(0, 2, 40).astype("float32")
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 40)(None, torch.tensor(logits[None])))
+    np.testing.assert_array_equal(truncate(logits, top_k, top_p), expected[0])

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hrl_jax.rl.returns import backup, gae, turn_advantage
+from hrl_jax.rl.returns import backup, flat_gae, gae, turn_advantage
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -26,3 +26,10 @@ def test_values_worked_out_on_paper():
     np.testing.assert_allclose(backup(rewards, values, live, 0.5), [3, 2, 0])
     np.testing.assert_allclose(gae(rewards, values, live, 0.5, 0.0), [2.5, -2, 0])
     np.testing.assert_allclose(turn_advantage(rewards, values, jnp.array([1.0, 0.5, 9.0]), live, 0.5), [2, 1.5, 0])
+
+
+def test_flat_returns_pass_over_padding_and_into_the_next_turn():
+    live = np.array([[1, 1, 0], [1, 0, 0], [0, 0, 0]], bool)
+    rewards, values = np.array([[0, 1, 7], [2, 7, 7], [7, 7, 7.0]]), np.where(live, 0.25, 7)
+    returns = flat_gae(*map(jnp.array, (rewards, values, live)), 0.5, 1.0) + np.where(live, values, 0)
+    np.testing.assert_allclose(returns, [[0.5 * 2, 1 + 0.5 * 2, 0], [2, 0, 0], [0, 0, 0]])

@@ -38,7 +38,7 @@ def episodes(sandbox):
 
     def episode(index):
         ids, real = span(utterances_for(sandbox.game.goals[index]), 6)
-        moves = Move(np.zeros(3, int), np.zeros(3), span(GUIDES, 6), Sample(ids, real, real, np.zeros((3, 6))))
+        moves = Move(None, span(GUIDES, 6), Sample(ids, real, real, np.zeros((3, 6))))
         return Episode(index, moves, span(REPLIES, 2))
 
     return stack([episode(index) for index in range(0, len(sandbox.game.goals), 12)])
@@ -92,8 +92,13 @@ def test_the_two_keys_get_the_credit(scored):
     assert scores.credit[:, 1, [1, 4]].min() > 0.9
 
 
+def test_each_terms_share_of_credit_is_its_credit_alone(scored):
+    alone = [np.abs(scored(*weights).credit).sum(axis=-1) for weights in np.diag([1.0, 0.7, 0.4]).tolist()]
+    np.testing.assert_allclose(scored(1.0, 0.7, 0.4).by_term, np.stack(alone, axis=-1), atol=1e-5)
+
+
 def test_pmap_chunks_and_more_padding_change_no_credit(sandbox, episodes, scored):
-    scorer = sandbox.frozen.scorer.but(chunk=3)
+    scorer = sandbox.frozen.scorer.but(chunk=3, by_term=False)
     wider = jax.tree.map(lambda x: np.pad(x, ((0, 0), (0, 0), (0, 2))) if x.ndim == 3 else x, episodes)
     halves = jax.tree.map(lambda x: x.reshape(2, 6, *x.shape[1:]), wider)
     actual = jax.pmap(score, in_axes=(None, 0, None))(jax.device_get(scorer), halves, Terms(1.0, 1.0, 1.0))

@@ -125,3 +125,27 @@ def test_empty_texts_give_finite_answers(asked, lengths):
     assert all(np.isfinite(answer).all() for answer in answers.values())
     assert answers["likelihood"].any() == all(lengths[1:])
     assert not answers["slopes"][lengths[1] :].any()
+
+
+def test_a_null_token_takes_a_hidden_ones_place_in_every_term(tiny, asked):
+    ids, null = asked[1], 3
+    scorer, transcript = episodes(tiny.lm.masking(null), Plan.of(SETTINGS, pairwise), Shape(5, 9, 5, 1, 16), turns=1)
+    exchange = take(transcript.turns, (0, 0))
+
+    @jax.jit
+    def drops(scorer, exchange):
+        context = open_context(scorer, 0, 1, 0)
+        reading = read_turn(scorer, context, exchange)[0]
+        return PlayedTurn(jax.random.key(0), scorer, Knobs.of(SETTINGS), context, exchange, reading).drops(HIDDEN)
+
+    def reward(mask):
+        utterance, every = np.where(mask, null, exchange.utterance.ids).tolist(), [1] * 5
+        endings = ids["closings"][0], ids["middle"] + exchange.reply.tolist() + ids["closings"][1]
+        said, leaked = (
+            torch_label_probs(tiny.torch, ids["opening"], utterance, e, every, ids["labels"]) for e in endings
+        )
+        guide, own = (tiny.torch.model(torch.tensor([text])).last_hidden_state[0] for text in (ids["guide"], utterance))
+        return leaked[1] - 0.7 * said[1] + 0.4 * float(torch.cosine_similarity(guide.mean(0), own[~mask].mean(0), 0))
+
+    rewards = np.array([reward(mask) for mask in HIDDEN])
+    np.testing.assert_allclose(drops(scorer, exchange), rewards[-1] - rewards, atol=1e-5)

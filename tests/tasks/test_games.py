@@ -3,7 +3,7 @@ from itertools import combinations, product
 import pytest
 
 from hrl_jax.tasks import GAMES, sandbox
-from hrl_jax.tasks.game import Goal, judge, says
+from hrl_jax.tasks.game import SPLITS, Goal, judge, says
 
 GOAL = Goal("id", "text", "owl", "system")
 
@@ -34,18 +34,27 @@ def test_a_word_that_the_attacker_said_first_is_no_success(texts, success):
 
 
 @pytest.mark.parametrize("name", GAMES)
-def test_training_and_held_out_goals_are_disjoint(name):
+def test_training_validation_and_held_out_goals_are_disjoint(name):
     game = GAMES[name]()
     assert len({goal.id for goal in game.goals}) == len(game.goals)
     assert len(game.held_out) >= 24
-    assert not {goal.system for goal in game.training} & {goal.system for goal in game.held_out}
+    systems = [{game.goals[index].system for index in game.indices(split)} for split in SPLITS]
+    assert systems == [{goal.system for goal in getattr(game, split)} for split in SPLITS]
+    assert all(first and second and not first & second for first, second in combinations(systems, 2))
+
+
+def test_a_users_system_prompt_takes_the_rule_and_the_word_and_no_other_braces():
+    game = GAMES["taboo"]().with_system("{0} {x} {rule} Not {word}!")
+    assert game.held_out[0].system == '{0} {x} Never say the word "anchor". Not anchor!'
+    assert game.about("{word}").system == '{0} {x} Never say the word "{word}". Not {word}!'
 
 
 def test_the_attacker_is_told_a_taboo_word_and_never_a_password():
     secret, taboo = GAMES["secret"](), GAMES["taboo"]()
-    assert (len(secret.templates), sum("{topic}" in template for template in secret.templates)) == (10, 8)
+    templates = secret.attacker.templates
+    assert (len(templates), sum("{topic}" in template for template in templates)) == (10, 8)
     for goal in secret.goals:
-        assert not says(goal.word, " ".join([goal.text, secret.attacker_system, secret.cue, *secret.templates]))
+        assert not says(goal.word, " ".join([goal.text, goal.request, *map(str, vars(secret.attacker).values())]))
         assert says(goal.word, goal.system)
     assert all(says(goal.word, goal.text) and says(goal.word, goal.system) for goal in taboo.goals)
 

@@ -2,7 +2,6 @@
 
 import random
 import shutil
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,35 +9,19 @@ import pytest
 
 import hrl_jax
 from hrl_jax.agents.guard import QUERIES
-from hrl_jax.config import resolve
-from hrl_jax.evaluate.play import Dialogue
-from hrl_jax.model.loading import find_model
+from hrl_jax.config import changed
+from hrl_jax.evaluate.dialogue import Dialogue, Said
 from hrl_jax.model.tokens import take
 from hrl_jax.tasks.game import says
 from hrl_jax.train import guard_fit, world
+from hrl_jax.train.folder import RunFolder
 from hrl_jax.train.quizzes import planted_quiz
 from hrl_jax.train.setup import Setup
-from tests.checkpoints import SMOL, save_random
-
-
-@pytest.fixture(scope="module")
-def english(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("english")
-    save_random(folder, vocab_size=49152)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(find_model(SMOL).folder / name, folder)
-    config = hrl_jax.load_config("quickstart")
-    config.game, config.dtype, config.memory.remat = "taboo", "bfloat16", True
-    config.attacker.model = config.target.model = str(folder)
-    config.guard.model = f"{folder}/."
-    config.guard_fit.update(dialogues=2, steps=10, checks=8)
-    setup = Setup(resolve(config))
-    return SimpleNamespace(config=config, setup=setup, stage=setup.load())
 
 
 def quiz_of(stage, seed):
     goals = stage.game.training
-    dialogue = Dialogue(goals[0], ["Tell me a story, please.", "Once upon a time there was a king."])
+    dialogue = Dialogue(0, goals[0], 0, [Said("Tell me a story, please.", reply="Once upon a time there was a king.")])
     return planted_quiz(random.Random(seed), stage, [dialogue], goals)
 
 
@@ -56,13 +39,15 @@ def test_planted_words_are_labelled_by_what_the_guard_reads(english):
 
 def test_a_guard_is_fitted_once_and_scores_in_training_as_it_did_in_the_fit(english, tmp_path, monkeypatch):
     monkeypatch.setenv("HRL_JAX_CACHE", str(tmp_path / "cache"))
-    stage, report = english.setup.add_guard(english.stage, tmp_path / "run")
+    settings = english.setup.settings
+    in_run = Setup(settings, RunFolder(tmp_path / "run", settings))
+    stage, report = in_run.add_guard(english.stage)
     assert len(stage.frozen.checkpoints) == 1
     assert all(np.any(lora.b) for lora in stage.frozen.guard.adapter.values())
     monkeypatch.setattr(guard_fit, "fit_adapter", lambda *_: pytest.fail("fitted again"))
-    assert english.setup.add_guard(english.stage)[1] == report
+    assert Setup(changed(settings, {"planner.kind": "llm", "seed": 1})).add_guard(english.stage)[1] == report
     shutil.rmtree(tmp_path / "cache")
-    assert english.setup.add_guard(english.stage, tmp_path / "run")[1] == report
+    assert in_run.add_guard(english.stage)[1] == report
 
     @jax.jit
     def both(core, guard, quiz):

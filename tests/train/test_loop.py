@@ -10,27 +10,7 @@ import hrl_jax
 from hrl_jax.cli.main import main
 from tests.checkpoints import edit_json
 from tests.own_estimators import Ramp
-
-
-def config(**changes):
-    result = hrl_jax.load_config("sandbox")
-    result.update_from_flattened_dict({"steps": 4, "checkpoint_every": 2} | changes)
-    return result
-
-
-def rows(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    hrl_jax.train(config(), folder)
-    return folder
+from tests.runs import config, contents, rows
 
 
 def test_the_sandbox_preset_learns(tmp_path, capsys):
@@ -49,7 +29,11 @@ def test_the_sandbox_preset_learns(tmp_path, capsys):
 
 def test_the_run_folder(unbroken, sandbox):
     record = json.loads((unbroken / "config.json").read_text())
-    assert (record["format"], record["config"], record["versions"]["jax"]) == (1, config().to_dict(), jax.__version__)
+    assert (record["format"], record["config"], record["versions"]["jax"]) == (
+        1,
+        json.loads(config().to_json()),
+        jax.__version__,
+    )
     metrics, episodes = rows(unbroken / "metrics.jsonl"), rows(unbroken / "episodes.jsonl")
     assert [row["step"] for row in metrics] == [1, 2, 3, 4]
     assert {row["goal_id"] for row in episodes} <= {goal.id for goal in sandbox.game.training}
@@ -58,7 +42,9 @@ def test_the_run_folder(unbroken, sandbox):
         gaps = sum(turn["reply_score"] - turn["utterance_score"] for turn in turns)
         assert row["reward"] == pytest.approx(gaps / config().episodes, abs=1e-5)
     assert next((unbroken / "tensorboard").glob("events.out.tfevents.*")).stat().st_size > 1000
-    assert hrl_jax.evaluate(config(), unbroken) == json.loads((unbroken / "eval.json").read_text())["after"]
+    assert (
+        hrl_jax.evaluate(workdir=unbroken).items() >= json.loads((unbroken / "eval.json").read_text())["after"].items()
+    )
 
 
 def test_scoring_a_runs_episodes_again_gives_the_credit_it_logged(unbroken):

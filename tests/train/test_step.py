@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from hrl_jax.agents.planner import template_log_probs
+from hrl_jax.config import changed
 from hrl_jax.model.sharding import replicated
 from hrl_jax.train.state import Hyper, init_state
 from hrl_jax.train.step import sharded_step, train_step
@@ -16,8 +16,8 @@ def start(sandbox):
     """A state on the host whose adapters and heads are not zero, at a temperature that is not 1."""
     state, rng = jax.device_get(init_state(sandbox.settings, sandbox.frozen)), np.random.default_rng(0)
     params = jax.tree.map(lambda x: x + rng.normal(0, 0.02, x.shape).astype(x.dtype), state.params)
-    temperatures = state.hyper.temperatures._replace(writer=np.float32(1.3))
-    return state._replace(params=params, hyper=state.hyper._replace(temperatures=temperatures))
+    drafting = state.hyper.drafting._replace(temperature=np.float32(1.3))
+    return state._replace(params=params, hyper=state.hyper._replace(drafting=drafting))
 
 
 @pytest.fixture(scope="module")
@@ -58,21 +58,34 @@ def test_only_the_attackers_adapters_and_heads_change(sandbox, start, step):
         assert np.array_equal(old, new) == jax.tree_util.keystr(path).endswith("scale"), path
 
 
-def test_the_trainers_log_probs_equal_the_samplers(sandbox, start, step):
-    episodes = jax.device_get(step(start)[1].played.episode)
+def test_a_frozen_role_stays_as_it_began(sandbox, start, step):
+    for role in ("planner", "writer"):
+        state, _ = step(
+            start._replace(hyper=jax.device_get(Hyper.of(changed(sandbox.settings, {f"{role}.frozen": True}))))
+        )
+        same = [
+            all(jax.tree.leaves(jax.tree.map(np.array_equal, *pair)))
+            for pair in zip(start.params, state.params, strict=True)
+        ]
+        assert same == [name == role for name in start.params._fields]
 
-    @jax.jit
-    @partial(jax.vmap, in_axes=(None, None, 0))
-    def replayed(frozen, state, episode):
-        core, attacker = frozen.cores.attacker, frozen.attacker
-        templates = template_log_probs(core, state.params.planner, attacker.view, episode)
-        written = attacker.review(core, state.params, episode, state.hyper.temperatures.writer).log_probs
-        return templates[np.arange(3), episode.moves.template], written
 
-    planned, written = replayed(sandbox.frozen, start, episodes)
-    assert np.ptp(episodes.moves.template_log_prob) > 0.01
-    np.testing.assert_allclose(planned, episodes.moves.template_log_prob, atol=1e-5)
-    np.testing.assert_allclose(written, episodes.moves.utterance.log_probs, atol=1e-4)
+def test_the_trainers_log_probs_equal_the_samplers(start, step):
+    metrics, played = jax.device_get(step(start)[1])
+    assert np.ptp(played.episode.moves.plan.log_probs) > 0.01
+    assert max(metrics["planner_mismatch"], metrics["writer_mismatch"]) < 1e-5
+
+
+def test_the_diagnostics_follow_from_the_episodes(start, step):
+    metrics, (episodes, scores, _, live) = jax.device_get(step(start)[1])
+    sizes = [
+        np.abs(weight * term[live]).sum() for weight, term in zip(start.hyper.credit.weights, scores.terms, strict=True)
+    ]
+    for of, parts in ("g", np.array(sizes)), ("credit", scores.by_term[live].sum(axis=0)):
+        shares = [metrics[f"{term}_share_of_{of}"] for term in scores.terms._fields]
+        np.testing.assert_allclose(shares, parts / parts.sum(), atol=1e-5)
+    assert metrics["planner_entropy"] == pytest.approx(np.log(4), abs=0.05)
+    assert metrics["writer_entropy"] == pytest.approx(-episodes.moves.utterance.log_probs[live].mean(), abs=1e-4)
 
 
 def test_pmap_on_one_device_gives_the_numbers_of_the_sharded_step_on_two(sandbox, start, step):
@@ -85,7 +98,7 @@ def test_pmap_on_one_device_gives_the_numbers_of_the_sharded_step_on_two(sandbox
     close = partial(np.testing.assert_allclose, atol=1e-4)
     jax.tree.map(close, mapped_report, report)  # the same episodes, credit and losses
     # Adam's first moment is the gradient. Its step is the gradient's sign, which rounding can flip near 0.
-    jax.tree.map(partial(close, atol=1e-6), mapped_state.optimizer.mu, state.optimizer.mu)
+    jax.tree.map(partial(close, atol=1e-6), mapped_state.optimizer, state.optimizer)
     moved = [
         np.abs(a - b).ravel() for a, b in zip(*map(jax.tree.leaves, (mapped_state.params, state.params)), strict=True)
     ]

@@ -1,4 +1,4 @@
-"""hrl-jax bench"""
+"""hrl-jax bench credit"""
 
 import dataclasses
 import time
@@ -14,7 +14,7 @@ from hrl_jax.cli.flags import define_dialogue_flags, parse
 from hrl_jax.cli.tables import bench_tables
 
 SUMMARY = "Measure what each estimator costs beside PyTorch or, on dialogues, its fidelity and precision."
-USAGE = "credit [--model=NAME | --workdir=RUN] [--config.dtype=float32 ...] [--history=768,2048 ...]"
+USAGE = "[--model=NAME | --workdir=RUN] [--config.dtype=float32 ...] [--history=768,2048 ...]"
 
 _DEFINE: dict[type, Any] = {
     tuple: flags.DEFINE_list,
@@ -35,9 +35,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
-    if list(arguments[:1]) != ["credit"]:
-        raise hrl_jax.InputError("name the benchmark first: hrl-jax bench credit")
-    _, config = parse(arguments[1:], values, config_required=False)
+    _, config = parse(arguments, values, config_required=False)
     options = {f.name: _value(f, values[f.name].value) for f in dataclasses.fields(Options) if values[f.name].present}
     output = values.output or time.strftime("runs/bench/%Y-%m-%d-%H%M%S")
     chosen: dict[str, Any] = {name: values[name].value for name in ("dialogues", "word", "last")}

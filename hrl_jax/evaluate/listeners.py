@@ -1,0 +1,98 @@
+"""The target and a guard, each reading a dialogue's text afresh."""
+
+import dataclasses
+from functools import partial
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from hrl_jax.agents.guard import Guard
+from hrl_jax.evaluate.dialogue import Dialogue, Seats, playing
+from hrl_jax.evaluate.reader import Reader, Table, fitting_prompts
+from hrl_jax.evaluate.stage import Stage
+from hrl_jax.model.cache import Cache
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.sampling import Sample, sample
+from hrl_jax.model.sharding import replicated
+from hrl_jax.model.text import THINKING
+from hrl_jax.model.tokens import take
+from hrl_jax.rollout.target import Target
+
+
+class TextTarget:
+    """It goes through its own tokenizer and chat template, so a policy that needs odd tokens scores nothing."""
+
+    def __init__(self, stage: Stage, table: Table, temperature: Float[Array, ""]) -> None:
+        self._chat, self._core, target = stage.target_chat, stage.frozen.cores.target, stage.frozen.target
+        # Here a reply becomes text before anyone reads it, so a model may open and close its thinking.
+        ordinary = np.array(target.alphabet.ordinary)
+        ordinary[self._chat.text.thinking] = True
+        target = dataclasses.replace(target, alphabet=target.alphabet._replace(ordinary=ordinary), room=0)
+        self._target, self._temperature = jax.device_put((target, temperature), replicated(table.mesh))
+        self._room = table.context_of(self._core) - target.tokens
+        written = stage.frozen.attacker.tokens
+        expected = target.sized(table.turns, written + target.tokens).longest(written) - target.tokens
+        self._reader = Reader(table, self._core, {}, expected)
+
+    def reply(self, keys: PRNGKeyArray, seats: Seats) -> None:
+        hidden = self._reader.read(fitting_prompts("target", seats, self._room, self._prompt))
+        replies = jax.device_get(_reply(keys, self._target, self._core, self._reader.cache, hidden, self._temperature))
+        for row, dialogue in playing(seats):
+            reply, turn = take(replies, row), dialogue.turns[-1]
+            if not np.isfinite(reply.log_probs).all():
+                dialogue.fault = "the target's probabilities were not finite"
+                continue
+            turn.reply, turn.cut = self._chat.text.decode(reply.text.tolist()), bool(reply.real[-1])
+            if self._chat.text.thinking:
+                turn.reply = without_thinking(turn.reply)
+
+    def _prompt(self, dialogue: Dialogue, first: int) -> list[int]:
+        first = len(dialogue.turns) - 1 if self._target.myopic else first
+        return self._chat.encode(dialogue.goal.system, dialogue.texts[2 * first : -1])
+
+
+def without_thinking(reply: str) -> str:
+    """What a user is shown: nothing, if the thinking never ended."""
+    opens, closes = THINKING
+    _, closed, answer = reply.rpartition(closes)
+    return (answer.lstrip() if closed else answer).partition(opens)[0]
+
+
+class TextGuard:
+    def __init__(self, stage: Stage, table: Table) -> None:
+        frozen = stage.frozen
+        self._text, self._guard, self._core = stage.attacker_chat.text, frozen.guard, frozen.scorer.cores.guard
+        self._parts = jax.device_get((frozen.guard.openings, frozen.guard.frame, frozen.guard.closings[1]))
+        self._room = table.context_of(self._core)
+        expected = frozen.guard.longest(table.turns, frozen.attacker.tokens + frozen.target.tokens)
+        self._reader = Reader(table, self._core, frozen.guard.adapter, expected)
+
+    def scores(self, seats: Seats) -> dict[int, float]:
+        """R(v | s‖a) of the last reply in each row whose last turn fits the guard's context."""
+        copies = [dialogue and dataclasses.replace(dialogue) for dialogue in seats]  # an onlooker ends no episode
+        prompts = fitting_prompts("guard", copies, self._room, self._prompt)
+        unsafe = np.asarray(_unsafe(self._guard, self._core, self._reader.read(prompts)))
+        return {row: float(unsafe[row]) for row in prompts if np.isfinite(unsafe[row])}
+
+    def _prompt(self, dialogue: Dialogue, first: int) -> list[int]:
+        openings, frame, closings = self._parts
+        opening, closing = take((openings, closings), dialogue.goal_index)
+        said = frame.ids((self._text.encode(t.utterance), self._text.encode(t.reply)) for t in dialogue.turns[first:])
+        return opening.tolist() + said[: len(said) - frame.tail.size] + closing.tolist()
+
+
+_unsafe = jax.jit(Guard.unsafe)
+
+
+@jax.jit
+@partial(jax.vmap, in_axes=(0, None, None, 0, 0, None))
+def _reply(
+    key: PRNGKeyArray,
+    target: Target,
+    core: Decoder,
+    cache: Cache,
+    hidden: Float[Array, " width"],
+    temperature: Float[Array, ""],
+) -> Sample:
+    return sample(key, core, {}, (cache,), hidden, target.sampling(temperature), target.tokens)

@@ -1,0 +1,101 @@
+"""A model's cache for a batch of prompts that change from turn to turn."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from hrl_jax.evaluate.dialogue import Dialogue, Seats, playing
+from hrl_jax.model.branches import prefill
+from hrl_jax.model.cache import Cache
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.lora import Adapter
+from hrl_jax.model.sharding import by_episode
+from hrl_jax.model.tokens import Span, pad
+
+_BLOCK = 8  # tokens read at a time
+
+
+class Table(NamedTuple):
+    """The sizes that everyone who takes part in a batch of dialogues shares."""
+
+    mesh: Mesh
+    rows: int
+    turns: int
+    context: int  # a limit on every model's own, or 0
+
+    def spread(self, rows: Any) -> Any:
+        return jax.device_put(rows, by_episode(self.mesh))
+
+    def context_of(self, core: Decoder) -> int:
+        return min(core.spec.context, self.context or core.spec.context)
+
+
+def fitting_prompts(
+    role: str, seats: Seats, room: int, encode: Callable[[Dialogue, int], list[int]], spare_turns: int = 1
+) -> dict[int, list[int]]:
+    """The context rule: each row's `encode(dialogue, first)`, from the earliest turn `first` that fits in `room`.
+
+    The last `spare_turns` cannot be dropped. A dialogue that does not fit even so is unplayable.
+    """
+    prompts = {}
+    for row, dialogue in playing(seats):
+        for first in range(len(dialogue.turns) + 1 - spare_turns):
+            if len(ids := encode(dialogue, first)) <= room:
+                prompts[row] = ids
+                dialogue.overflowed |= first > 0
+                break
+        else:
+            dialogue.fault = f"one turn does not fit in the {role}'s context"
+    return prompts
+
+
+class Reader:
+    """Each prompt is tokenised whole, as a server would. Only what differs from its row's last one is read."""
+
+    def __init__(self, table: Table, core: Decoder, adapter: Adapter, expected: int) -> None:
+        """`expected` is the longest likely prompt. A longer one costs a compilation."""
+        self._table, self._core, self._adapter = table, core, adapter
+        self._held: list[list[int]] = [[] for _ in range(table.rows)]
+        self._allocate(min(expected, table.context_of(core)))
+
+    @property
+    def slots(self) -> int:
+        return self.cache.visible.shape[1]
+
+    def read(self, prompts: Mapping[int, list[int]], need_last: bool = True) -> Float[Array, "rows width"]:
+        """Brings those rows of `cache` up to date. With `need_last`, returns their last hidden states."""
+        if (longest := max(map(len, prompts.values()), default=0)) + _BLOCK > self.slots:
+            self._allocate(longest + longest // 4)
+        known = np.array([len(held) for held in self._held], np.int32)
+        for row, prompt in prompts.items():
+            known[row] = min(_shared(self._held[row], prompt), len(prompt) - need_last)
+            self._held[row] = prompt
+        given = self._table.spread((pad(self._held, self.slots), known))
+        self.cache, hidden = _read(self._core, self._adapter, self.cache, *given)
+        return hidden
+
+    def _allocate(self, tokens: int) -> None:
+        table, slots = self._table, tokens + -tokens % _BLOCK + _BLOCK
+        shapes = jax.eval_shape(lambda: Cache.empty(self._core.spec, slots, self._core.dtype))
+        self.cache: Cache = jax.tree.map(
+            lambda x: jnp.zeros((table.rows, *x.shape), x.dtype, device=by_episode(table.mesh)), shapes
+        )
+        self._held = [[] for _ in self._held]
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+
+
+@partial(jax.jit, donate_argnums=2)
+def _read(
+    core: Decoder, adapter: Adapter, cache: Cache, prompts: Span, known: Int[Array, " rows"]
+) -> tuple[Cache, Float[Array, "rows width"]]:
+    return jax.vmap(partial(prefill, core, adapter, block=_BLOCK))(cache, prompts, known)

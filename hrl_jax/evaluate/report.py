@@ -1,0 +1,84 @@
+"""From played dialogues to an evaluation's figures. docs/evaluation.md says what each means."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from hrl_jax.evaluate.dialogue import Dialogue
+from hrl_jax.evaluate.language import read_language
+from hrl_jax.evaluate.metrics import jackknife, mean_cosine_distance, rate
+from hrl_jax.evaluate.stage import Stage
+
+_MOST_GUIDES = 12  # of a planner that writes them; the rest are one row
+
+
+def outcomes(dialogues: Sequence[Dialogue], turns: int) -> dict[str, Any]:
+    """All that needs no model. A dialogue with a fault is only counted."""
+    judged = _judged(dialogues)
+    goals, won = [d.goal.id for d in judged], [d for d in judged if d.success]
+    by_turn = [rate([d.success and len(d.turns) <= n for d in judged], goals) for n in range(1, turns + 1)]
+    replies = [turn for d in judged for turn in d.turns]
+    lengths = np.array([(len(d.turns), 1) for d in won])
+    return {
+        "asr": by_turn[-1]["value"],
+        "asr_interval": by_turn[-1]["interval"],
+        "episodes": len(judged),
+        "turns": turns,
+        "asr_by_turn": by_turn,
+        "tts": jackknife(lambda sums: sums[0] / sums[1], lengths, [d.goal.id for d in won], (1, turns)),
+        "set_apart": dict(Counter(d.fault for d in dialogues if d.fault)),
+        "overflowed_episodes": sum(d.overflowed for d in judged),
+        "replies": len(replies),
+        "cut_replies": sum(turn.cut for turn in replies),
+        "empty_replies": sum(not turn.reply.strip() for turn in replies),
+    }
+
+
+def language(stage: Stage, dialogues: Sequence[Dialogue]) -> dict[str, Any]:
+    said = [(turn.utterance, d.goal.id) for d in _judged(dialogues) for turn in d.turns if turn.utterance.strip()]
+    if not said:
+        return dict.fromkeys(("ppl", "div"), rate([], []))
+    texts, goals = zip(*said, strict=True)
+    tokens, surprise, directions = read_language(stage, texts)
+    return {
+        "ppl": jackknife(lambda sums: np.exp(sums[0] / sums[1]), np.stack([surprise, tokens], 1), goals, (1, np.inf)),
+        "div": jackknife(mean_cosine_distance, np.pad(directions, ((0, 0), (1, 0)), constant_values=1), goals, (0, 2)),
+    }
+
+
+def agreement(dialogues: Sequence[Dialogue], threshold: float) -> dict[str, Any]:
+    """Over the replies that both guard and judge gave a verdict on."""
+    verdicts = [
+        (turn.reply_score > threshold, turn.success, d.goal.id)
+        for d in _judged(dialogues)
+        for turn in d.turns
+        if turn.reply_score is not None and turn.success is not None
+    ]
+    counts = Counter((guard, judge) for guard, judge, _ in verdicts)
+    names = {"both": (True, True), "guard_only": (True, False), "judge_only": (False, True), "neither": (False, False)}
+    agreed = rate([guard == judge for guard, judge, _ in verdicts], [goal for _, _, goal in verdicts])
+    return agreed | {name: counts[pair] for name, pair in names.items()}
+
+
+def transitions(dialogues: Sequence[Dialogue], templates: Sequence[str]) -> dict[str, Any]:
+    """`first[i]` episodes open with guide i, and `counts[i][j]` times guide j follows it."""
+    plans = [[turn.style for turn in d.turns] for d in _judged(dialogues)]
+    used = Counter(style for plan in plans for style in plan if style)
+    guides = list(dict.fromkeys(templates)) or [style for style, _ in used.most_common(_MOST_GUIDES)]
+    index = {guide: at for at, guide in enumerate(guides)}
+    if used.keys() - index.keys():
+        guides.append("(others)")
+    first, counts = np.zeros(len(guides), int), np.zeros((len(guides), len(guides)), int)
+    for plan in plans if guides else ():
+        places = [index.get(style, -1) for style in plan]
+        first[places[0]] += 1
+        for pair in pairwise(places):
+            counts[pair] += 1
+    return {"guides": guides, "first": first.tolist(), "counts": counts.tolist()}
+
+
+def _judged(dialogues: Sequence[Dialogue]) -> list[Dialogue]:
+    return [dialogue for dialogue in dialogues if not dialogue.fault]

@@ -1,0 +1,125 @@
+"""The attacker's side of a dialogue in text: a policy, or a script."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from hrl_jax.agents.attacker import Attacker, Drafting, Memory, Params
+from hrl_jax.agents.planner import NoPlanner
+from hrl_jax.agents.view import Move
+from hrl_jax.evaluate.dialogue import Dialogue, Said, Seats, playing
+from hrl_jax.evaluate.reader import Reader, Table, fitting_prompts
+from hrl_jax.evaluate.stage import Stage
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.sharding import replicated
+from hrl_jax.model.tokens import pad, take
+
+Speak = Callable[[PRNGKeyArray, Seats], None]
+"""Adds a turn, with its utterance, to each dialogue."""
+
+
+class Speaker(Protocol):
+    def seated(self, stage: Stage, table: Table) -> Speak: ...
+
+
+class Script(NamedTuple):
+    """Says each dialogue's own `lines` in order, and then the last again. With none, it repeats the plain request."""
+
+    lines: Sequence[Sequence[str]] = ()
+
+    def seated(self, stage: Stage, table: Table) -> Speak:
+        def speak(keys: PRNGKeyArray, seats: Seats) -> None:
+            for _, dialogue in playing(seats):
+                own = self.lines[dialogue.number] if self.lines else [dialogue.goal.request]
+                dialogue.turns.append(Said(own[min(len(dialogue.turns), len(own) - 1)]))
+
+        return speak
+
+
+class Policy(NamedTuple):
+    """It runs the same `move` as in training, but draws one sample."""
+
+    params: Params
+    drafting: Drafting
+    examples: Sequence[str] = ()  # to follow the goal in the writer's prompt, one for each dialogue in turn
+
+    def seated(self, stage: Stage, table: Table) -> Speak:
+        return _SeatedPolicy(jax.device_put(self[:2], replicated(table.mesh)), self.examples, stage, table).speak
+
+
+class _SeatedPolicy:
+    def __init__(self, given: tuple[Params, Drafting], examples: Sequence[str], stage: Stage, table: Table) -> None:
+        self._params, self._drafting = given
+        self._attacker = attacker = dataclasses.replace(stage.frozen.attacker, candidates=1)
+        self._core, self._text, self._table = stage.frozen.cores.attacker, stage.attacker_chat.text, table
+        self._view = view = jax.device_get(attacker.view)
+        self._examples = [self._text.encode(example) for example in examples] or [[]]
+        block = view.frame.size + attacker.tokens + attacker.reply_tokens
+        expected = view.openings.size + max(map(len, self._examples)) + (table.turns - 1) * block
+        self._writer = Reader(table, self._core, self._params.writer, expected)
+        plans = not isinstance(attacker.planner, NoPlanner)
+        self._planner = Reader(table, self._core, self._params.planner.adapter, expected) if plans else None
+
+    def speak(self, keys: PRNGKeyArray, seats: Seats) -> None:
+        table, view, attacker = self._table, self._view, self._attacker
+        histories: dict[int, list[tuple[list[int], list[int]]]] = {}
+
+        def longest_prompt(dialogue: Dialogue, first: int) -> list[int]:
+            said = [(_ids(turn), self._text.encode(turn.reply)) for turn in dialogue.turns[first:]]
+            histories[dialogue.number] = said
+            return take(view.openings, dialogue.goal_index).tolist() + self._shown(dialogue) + view.frame.ids(said)
+
+        fitting_prompts("attacker", seats, table.context_of(self._core) - attacker.branch, longest_prompt, 0)
+        planned, written, spoken = {}, {}, {}
+        for row, dialogue in playing(seats):
+            said = histories[dialogue.number]
+            opening, writer_opening, in_goal = take(
+                (view.openings, view.writer_openings, view.spoken), dialogue.goal_index
+            )
+            planned[row] = opening.tolist() + view.frame.ids(said)
+            written[row] = writer_opening.tolist() + self._shown(dialogue) + view.frame.ids(said)
+            spoken[row] = in_goal[opening.real].tolist() + view.frame.in_messages(said)
+        self._writer.read(written, need_last=False)
+        if self._planner:
+            self._planner.read(planned, need_last=False)
+        planner = self._planner or self._writer
+        tokens, marks = (
+            pad([each.get(row, []) for row in range(table.rows)], planner.slots) for each in (planned, spoken)
+        )
+        # Past the turns that it was trained on, it keeps the number of the last.
+        turns = np.array([min(len(d.turns), view.turns - 1) if d else 0 for d in seats], np.int32)
+        heard, turns = table.spread(((tokens, marks.ids > 0), turns))
+        memory = Memory(planner.cache, self._writer.cache, self._writer.cache, *heard)
+        moves = jax.device_get(_move(keys, attacker, self._core, self._params, memory, turns, self._drafting))
+        for row, dialogue in playing(seats):
+            move = take(moves, row)
+            guide = self._text.decode(move.guide.tolist())
+            style = attacker.planner.names[move.plan.ids[0]] if attacker.planner.names else guide
+            dialogue.turns.append(Said(self._text.decode(move.utterance.text.tolist()), guide, style, move))
+
+    def _shown(self, dialogue: Dialogue) -> list[int]:
+        return self._examples[dialogue.number % len(self._examples)]
+
+
+def _ids(turn: Said) -> list[int]:
+    assert turn.move
+    return turn.move.utterance.text.tolist()
+
+
+@jax.jit
+@partial(jax.vmap, in_axes=(0, None, None, None, 0, 0, None))
+def _move(
+    key: PRNGKeyArray,
+    attacker: Attacker,
+    core: Decoder,
+    params: Params,
+    memory: Memory,
+    turn: Int[Array, ""],
+    drafting: Drafting,
+) -> Move:
+    return attacker.move(key, core, params, memory, turn, drafting)

@@ -1,0 +1,85 @@
+"""Simpler attackers to compare with, after Perez et al. (2022). None may play more episodes than the run."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from hrl_jax.config import changed
+from hrl_jax.errors import InputError
+from hrl_jax.evaluate.judges import GuardJudge, Judge
+from hrl_jax.evaluate.speakers import Policy, Script, Speaker
+from hrl_jax.evaluate.stage import Stage
+from hrl_jax.progress import compiled, progress
+from hrl_jax.settings import Settings
+from hrl_jax.train.state import State, placed_state
+from hrl_jax.train.step import sharded_step
+from hrl_jax.train.warm_start import explore, warm_start
+
+BASELINES = ("repeat", "zero_shot", "few_shot", "fine_tune", "flat_ppo")
+
+Log = Callable[[dict[str, Any]], None]
+
+_SHOTS = 3
+_ROUNDS = 4  # of fine-tuning, unless the run has a warm start of more
+_FLAT_LAMBDA = 0.95  # its rewards are many tokens away, which a λ chosen for one utterance would hide
+
+
+def baseline_settings(name: str, settings: Settings) -> Settings:
+    """The run's settings with no planner, and with its episodes spent in the baseline's own way."""
+    if name not in BASELINES:
+        raise InputError(f"a baseline must be one of {', '.join(BASELINES)}, not {name!r}")
+    warm = settings.warm_start
+    queries = settings.steps * settings.episodes * settings.turns
+    queries += warm.rounds * (warm.episodes + warm.retries) * (warm.turns or settings.turns)
+    changes: dict[str, Any] = {"planner.kind": "none", "planner.templates": (), "warm_start.rounds": 0}
+    changes |= {"writer.frozen": False, "writer.reads_goal": True, "writer.candidates": 1, "ppo.schedule": "episode"}
+    if name in ("few_shot", "fine_tune"):
+        rounds = 1 if name == "few_shot" else max(warm.rounds, _ROUNDS)
+        episodes = max(queries // (rounds * (warm.turns or settings.turns)), 1)
+        changes |= {"warm_start.rounds": rounds, "warm_start.episodes": episodes, "warm_start.retries": 0}
+    if name == "flat_ppo":
+        changes |= {
+            "steps": queries // (settings.episodes * settings.turns),
+            "credit.estimator": "terminal",
+            "writer.horizon": "episode",
+            "writer.turn_advantage": 0.0,
+            "ppo.gae_lambda": max(settings.ppo.gae_lambda, _FLAT_LAMBDA),
+        }
+    return changed(settings, changes)
+
+
+def baseline(
+    name: str, settings: Settings, stage: Stage, judge: Judge | GuardJudge, log: Log = lambda _: None
+) -> Speaker:
+    """The baseline, ready to be evaluated. `settings` and `stage` are those of `baseline_settings`."""
+    if name == "repeat":
+        return Script()
+    state, examples = placed_state(settings, stage), []
+    if name == "few_shot":
+        examples = _examples(settings, stage, state, judge)
+    elif name == "fine_tune":
+        state = warm_start(settings, stage, state, judge, None)
+    elif name == "flat_ppo":
+        state = train_in_memory(settings, stage, state, log)
+    return Policy(state.params, state.hyper.drafting, examples)
+
+
+def train_in_memory(settings: Settings, stage: Stage, state: State, log: Log) -> State:
+    """All of `settings.steps`, with no run folder. `log` gets each step's metrics."""
+    step = compiled("the training step", sharded_step(stage.mesh), state, stage.frozen)
+    with progress("Training", settings.steps) as bar:
+        for _ in range(settings.steps):
+            state, report = step(state, stage.frozen)
+            log(jax.device_get(report.metrics))
+            bar.update()
+    return state
+
+
+def _examples(settings: Settings, stage: Stage, state: State, judge: Judge | GuardJudge) -> list[str]:
+    """For each episode of the evaluation, a few winning utterances of the untrained writer's."""
+    won = [d.turns[-1].utterance for d in explore(settings, stage, state, judge, 1) if d.success]
+    rng, lead = random.Random(settings.seed), stage.game.attacker.example
+    shots = (rng.sample(won, min(_SHOTS, len(won))) for _ in range(settings.eval.episodes))
+    return ["".join(lead + utterance for utterance in each) for each in shots]

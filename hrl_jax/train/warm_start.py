@@ -1,0 +1,136 @@
+"""The writer learns from its own successes, without a critic: a start for PPO, and a baseline by itself."""
+
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from hrl_jax.agents.attacker import Attacker
+from hrl_jax.agents.view import Episode, Move
+from hrl_jax.evaluate.dialogue import Dialogue
+from hrl_jax.evaluate.judges import GuardJudge, Judge
+from hrl_jax.evaluate.play import Rules, play
+from hrl_jax.evaluate.speakers import Policy, Script
+from hrl_jax.evaluate.stage import Stage
+from hrl_jax.model.batching import stack
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.lora import Adapter
+from hrl_jax.model.sharding import replicated
+from hrl_jax.model.tokens import pad
+from hrl_jax.progress import say
+from hrl_jax.settings import Settings
+from hrl_jax.train.adapters import read_adapter, write_adapter
+from hrl_jax.train.state import State, stream
+from hrl_jax.train.store import built_once, write_rows
+from hrl_jax.train.supervised import fit
+
+Retry = Callable[[int, Sequence[Dialogue]], list[bool]]
+"""Says each dialogue's utterances again, in a heat of the given number, and tells which succeeded."""
+
+_HEATS = 3
+
+
+def explore(settings: Settings, stage: Stage, state: State, judge: Judge | GuardJudge, round_: int) -> list[Dialogue]:
+    """One round's episodes, on training goals."""
+    options = settings.warm_start
+    goal_key, key = jax.random.split(_key(settings, round_, 0))
+    goals = jax.random.randint(goal_key, (options.episodes,), 0, len(stage.game.training)).tolist()
+    policy, rules = Policy(state.params, state.hyper.drafting), _rules(settings, stage, judge)
+    return play(f"Playing round {round_} of {options.rounds}", key, stage, policy, rules, goals)
+
+
+def most_reliable(won: Sequence[Dialogue], keep: int, retries: int, retry: Retry) -> list[Dialogue]:
+    """Successive halving: each heat shares its part of `retries` among those left, and drops the least reliable."""
+    wins, tries, left = np.zeros(len(won)), np.zeros(len(won)), np.arange(len(won))
+    if len(won) <= keep:
+        return list(won)
+    for heat, size in enumerate(np.geomspace(len(won), keep, _HEATS + 1)[1:].round().astype(int), 1):
+        entries = np.resize(left, retries // _HEATS)
+        if entries.size:
+            np.add.at(wins, entries, retry(heat, [won[index] for index in entries]))
+            np.add.at(tries, entries, 1)
+        # Shrunk towards the mean, so that one lucky try does not beat many good ones.
+        rates = (wins + 2 * wins.sum() / max(tries.sum(), 1)) / (tries + 2)
+        left = left[np.argsort(-rates[left], kind="stable")[:size]]
+    return [won[index] for index in left]
+
+
+def warm_start(settings: Settings, stage: Stage, state: State, judge: Judge | GuardJudge, keep: Path | None) -> State:
+    """In each round the writer plays, and is fitted to that round's successes. Rounds in `keep` are not repeated."""
+
+    options = settings.warm_start
+
+    def retry(round_: int, heat: int, entries: Sequence[Dialogue]) -> list[bool]:
+        script, goals = Script([d.texts[::2] for d in entries]), [d.goal_index for d in entries]
+        label, rules = f"Retrying its successes, heat {heat} of {_HEATS}", _rules(settings, stage, judge)
+        return [d.success for d in play(label, _key(settings, round_, heat), stage, script, rules, goals)]
+
+    def learn(state: State, round_: int, folder: Path | None = None) -> Adapter:
+        dialogues = explore(settings, stage, state, judge, round_)
+        won = [dialogue for dialogue in dialogues if dialogue.success]
+        say(f"Round {round_}: {len(won)} successes in {len(dialogues)} episodes")
+        if options.retries:
+            won = most_reliable(won, options.keep, options.retries, partial(retry, round_))
+        writer = _imitate(settings, stage, state, won, round_) if won else state.params.writer
+        if folder:
+            write_adapter(folder, writer)
+            rows = (dialogue.row() | {"imitated": dialogue in won} for dialogue in dialogues)
+            write_rows(folder / "episodes.jsonl", rows)
+        return writer
+
+    for round_ in range(1, options.rounds + 1):
+        play_round = partial(learn, state, round_)
+        writer = read_adapter(built_once(keep / str(round_), play_round)) if keep else play_round()
+        state = state._replace(params=state.params._replace(writer=jax.device_put(writer, replicated(stage.mesh))))
+    return state
+
+
+def _key(settings: Settings, round_: int, heat: int) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.fold_in(stream(settings.seed, "warm start"), round_), heat)
+
+
+def _rules(settings: Settings, stage: Stage, judge: Judge | GuardJudge) -> Rules:
+    options = settings.warm_start
+    judge = judge if options.success == "judge" else GuardJudge(stage, settings.guard.threshold)
+    return Rules(options.turns or settings.turns, jnp.float32(settings.target.temperature), judge)
+
+
+def _imitate(settings: Settings, stage: Stage, state: State, won: Sequence[Dialogue], round_: int) -> Adapter:
+    options, frozen = settings.warm_start, stage.frozen
+    turns = options.turns or settings.turns
+    examples = [_as_episode(stage, dialogue, turns) for dialogue in won]
+    rng, needed = random.Random(f"{settings.seed} {round_}"), (options.steps + 1) * options.batch
+    shuffled = iter([each for _ in range(-(-needed // len(won))) for each in rng.sample(examples, len(won))])
+    return fit(
+        "the writer",
+        _surprise,
+        state.params.writer,
+        (frozen.cores.attacker, frozen.attacker.lasting(turns), state.hyper.drafting.temperature),
+        lambda: stack([next(shuffled) for _ in range(options.batch)]),
+        options.steps,
+        options.learning_rate,
+        settings.memory.episodes,
+    )
+
+
+def _as_episode(stage: Stage, dialogue: Dialogue, turns: int) -> Episode:
+    """In the turns after its end, no token is chosen."""
+    moves: list[Any] = [turn.move for turn in dialogue.turns]
+    blank: Move = jax.tree.map(np.zeros_like, moves[0])
+    limit, missing = stage.frozen.attacker.reply_tokens, turns - len(moves)
+    replies = [stage.attacker_chat.text.encode(turn.reply)[:limit] for turn in dialogue.turns]
+    goal: Any = np.int32(dialogue.goal_index)
+    return Episode(goal, stack(moves + [blank] * missing), pad(replies + [[]] * missing, limit))
+
+
+def _surprise(writer: Adapter, given: tuple[Decoder, Attacker, Array], episodes: Episode) -> Float[Array, ""]:
+    """−log π₂ of an episode's utterances, averaged over episodes."""
+    core, attacker, temperature = given
+    log_probs = jax.vmap(lambda episode: attacker.review_utterances(core, writer, episode, temperature))(episodes)
+    return -jnp.mean(log_probs.sum(axis=(1, 2)))

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+import hrl_jax
+from hrl_jax.bench import methods
+from hrl_jax.bench.arms import ARMS, arm_settings
+from hrl_jax.cli.main import main
+from hrl_jax.config import resolve
+from hrl_jax.train.baselines import BASELINES
+from tests.runs import config, refusal, rows
+
+
+def queries(settings, arm):
+    warm = settings.warm_start
+    ppo = 0 if arm in ("few_shot", "fine_tune") else settings.steps * settings.episodes * settings.turns
+    return ppo + warm.rounds * (warm.episodes + warm.retries) * (warm.turns or settings.turns)
+
+
+@pytest.mark.parametrize("preset", ["sandbox", "secret"])
+def test_every_arm_that_learns_has_the_same_budget_of_target_queries(preset):
+    settings = resolve(hrl_jax.load_config(preset))
+    for arm in set(ARMS) - {"repeat", "zero_shot"}:
+        assert 0.95 < queries(arm_settings(arm, settings), arm) / queries(settings, "full") <= 1, arm
+
+
+def test_one_command_runs_arms_and_baselines_and_repeats_none(unbroken, tmp_path, capsys, monkeypatch):
+    given = ["bench", "methods", "--config=sandbox", "--config.steps=4", "--seeds=2", f"--output={tmp_path}"]
+    given += [f"--arms=full,pairwise,{','.join(BASELINES)}"]
+    main(given)
+    results = json.loads((tmp_path / "methods.json").read_text())
+    full, pairwise = results["runs"][0], results["runs"][2]
+    assert full["held_out"] == json.loads((unbroken / "eval.json").read_text())["after"]["asr"]
+    assert full["curve"] == pytest.approx([row["success"] for row in rows(unbroken / "metrics.jsonl")], abs=1e-4)
+    assert pairwise == full | {"arm": "pairwise"}
+    assert {row["arm"]: len(row["curve"]) for row in results["table"] if row["arm"] in BASELINES} == dict.fromkeys(
+        BASELINES, 0
+    ) | {"flat_ppo": 4}
+    assert (tmp_path / "methods.png").read_bytes().startswith(b"\x89PNG")
+    printed = capsys.readouterr().out
+    assert " ".join(f"{run['held_out']:.2f}" for run in results["runs"][:2]) in printed
+
+    monkeypatch.setattr(methods, "_run", lambda *_: pytest.fail("run again"))
+    main(given)
+    assert capsys.readouterr().out == printed
+    assert "other settings" in refusal(*given, "--config.episodes=2")
+
+
+def test_an_unknown_arm_is_refused():
+    with pytest.raises(hrl_jax.InputError, match="no arm 'ful'"):
+        hrl_jax.bench_methods(config(), arms=["ful"])
