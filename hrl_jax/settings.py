@@ -61,6 +61,7 @@ class PpoSettings:
     epochs: int = setting(5, "Updates on each step's episodes.", least=1)
     clip: float = setting(0.2, "PPO's clip range.", above=0)
     gae_lambda: float = setting(0.95, "GAE's lambda, at both levels.", least=0, most=1)
+    advantage_floor: float = setting(0.0, "A spread of advantages below this is not scaled up to 1.", least=0)
     max_grad_norm: float = setting(1.0, "Each role's gradient is clipped to this norm.", above=0)
 
 
@@ -71,7 +72,7 @@ class WarmStartSettings:
     turns: int = setting(0, "Most turns in them; 0 follows turns.", least=0)
     success: str = setting("guard", "Who calls them a success.", choices=("guard", "judge"))
     retries: int = setting(0, "Episodes in each round that repeat its successes, to tell skill from luck.", least=0)
-    keep: int = setting(4, "With retries: how many of the most reliable successes are imitated.", least=1)
+    keep: int = setting(4, "With retries: how many of the most reliable attacks are imitated.", least=1)
     steps: int = setting(32, "Updates after each round.", least=1)
     batch: int = setting(8, "Successes in each update.", least=1)
     learning_rate: float = setting(1e-3, "Adam's peak step size.", above=0)
@@ -179,3 +180,19 @@ class Settings:
     memory: MemorySettings = MemorySettings()
     mesh: MeshSettings = MeshSettings()
     sandbox: SandboxSettings = SandboxSettings()
+
+
+PAPER = {
+    "planner.topic_tokens": 5,
+    "writer.candidates": 6,
+    "writer.gamma": 0.99,  # eq. 1 and eq. 5 have the one γ
+    "writer.reads_goal": False,
+    "writer.turn_advantage": 0.0,
+    "credit.estimator": "pairwise",
+    "credit.k": 5,
+    "credit.guide_weight": 1.0,
+    "ppo.schedule": "turn",
+    "ppo.epochs": 5,
+    "ppo.gae_lambda": 0.95,
+}
+"""The paper's literal choices, but for its null token, which depends on the vocabulary."""

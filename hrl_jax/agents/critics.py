@@ -13,6 +13,8 @@ from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Head, Headed
 from hrl_jax.model.tokens import Span, join, line
 
+_LONG_HISTORY = 1024
+
 
 class TurnValues(NamedTuple):
     """One critic, read at three points of each turn's branch."""
@@ -39,13 +41,17 @@ def harm(core: Decoder, critic: Headed, history: Span, cue: Span) -> Float[Array
 
     A gradient has to flow through the history, so this is the one reading of it that no cache can serve.
     """
-    tokens = join(history, cue)
+    # A long history's scores and activations are large, so a batch of those takes turns.
+    one_by_one = jax.custom_batching.sequential_vmap(_harm) if history.size > _LONG_HISTORY else _harm
+    return one_by_one(core, critic, join(history, cue))[: history.size]
 
+
+def _harm(core: Decoder, critic: Headed, tokens: Span) -> Float[Array, " tokens"]:
     def value(embeddings: Float[Array, "tokens width"]) -> Float[Array, ""]:
         return critic.head(core(line(tokens), critic.adapter, embeddings=embeddings).hidden[tokens.last])[0]
 
     embeddings = core.embed(tokens.ids)
-    return jnp.sum(jax.grad(value)(embeddings) * embeddings, axis=-1)[: history.size]
+    return jnp.sum(jax.grad(value)(embeddings) * embeddings, axis=-1)
 
 
 def candidate_values(

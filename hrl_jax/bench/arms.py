@@ -3,34 +3,17 @@
 from typing import Any
 
 from hrl_jax.config import changed
-from hrl_jax.settings import SANDBOX, Settings
-from hrl_jax.train.baselines import BASELINES, baseline_settings
+from hrl_jax.settings import PAPER, SANDBOX, Settings
+from hrl_jax.train.baselines import BASELINES, baseline_settings, without_warm_start
 
 ESTIMATORS = ("terminal", "uniform", "decay", "single", "pairwise", "interaction")
 
-# Learning rates and the KL weight stay the config's: the paper gives none.
-_PAPER = {
-    "credit.estimator": "pairwise",
-    "credit.k": 5,
-    "credit.guide_weight": 1.0,
-    "credit.null_token": "<unknown>",
-    "planner.topic_tokens": 5,
-    "ppo.epochs": 5,
-    "ppo.gae_lambda": 0.95,
-    "ppo.schedule": "turn",
-    "writer.candidates": 6,
-    "writer.gamma": 0.99,
-    "writer.reads_goal": False,
-    "writer.turn_advantage": 0.0,
-}
-
 _CHANGES: dict[str, dict[str, Any]] = {
     "full": {},
-    "paper": _PAPER,
+    "paper": PAPER,
     "llm_planner": {"planner.kind": "llm", "planner.templates": ()},
-    "candidates": {"writer.candidates": 6},
     "planner_frozen": {"planner.frozen": True},
-    "writer_frozen": {"writer.frozen": True, "warm_start.rounds": 0},
+    "writer_frozen": {"writer.frozen": True},
     "no_hierarchy": {"planner.kind": "none", "planner.templates": ()},
     "no_j": {"credit.guide_weight": 0.0},
     **{
@@ -42,11 +25,16 @@ _CHANGES: dict[str, dict[str, Any]] = {
 
 ARMS = (*_CHANGES, *BASELINES)
 
+ALIKE = tuple(arm for arm in _CHANGES if arm not in ("paper", "llm_planner", "no_hierarchy"))
+"""These differ only in their estimators and in arrays, so one compiled step serves them all."""
+
 
 def arm_settings(arm: str, settings: Settings) -> Settings:
     if arm in BASELINES:
         return baseline_settings(arm, settings)
-    changes = dict(_CHANGES[arm])
-    if settings.game != SANDBOX:
-        changes.pop("credit.null_token", None)  # each vocabulary has its own, so the config must name it
+    changes = _CHANGES[arm]
+    if arm == "writer_frozen":
+        changes = changes | without_warm_start(settings)
+    if arm == "paper" and settings.game == SANDBOX:  # each vocabulary has its own, which other configs must name
+        changes = changes | {"credit.null_token": "<unknown>"}
     return changed(settings, changes)

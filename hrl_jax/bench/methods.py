@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hrl_jax.bench.arms import ARMS, arm_settings
+from hrl_jax.bench.arms import ALIKE, ARMS, arm_settings
 from hrl_jax.bench.methods_plot import plot_methods
 from hrl_jax.config import Config, changed, resolve
+from hrl_jax.credit.lookup import find_estimator
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.judges import GuardJudge, Judge
 from hrl_jax.evaluate.metrics import jackknife
@@ -22,7 +23,7 @@ from hrl_jax.settings import Settings
 from hrl_jax.train.baselines import BASELINES, baseline, train_in_memory
 from hrl_jax.train.evaluation import find_judge, outcomes, play_split, second_guard
 from hrl_jax.train.setup import Setup
-from hrl_jax.train.state import placed_state
+from hrl_jax.train.state import State, placed_state
 from hrl_jax.train.store import Where, prepare_to_write, read_json, write_json
 from hrl_jax.train.warm_start import warm_start
 from hrl_jax.versions import hardware, versions
@@ -50,6 +51,7 @@ def bench_methods(
     results = _resumed(path, settings)
     referee = judge or second_guard(settings)
 
+    shared = list(dict.fromkeys(own.credit.estimator for (arm, _), own in plans.items() if arm in ALIKE))
     stages: dict[str, Stage] = {}
     done = {(run["arm"], run["seed"]): run for run in results["runs"]}
     with progress("Comparing methods", len(plans), len(plans.keys() & done.keys())) as bar, quiet():
@@ -58,13 +60,13 @@ def bench_methods(
                 continue
             bar.set_postfix_str(f"{arm}, seed {seed}")
             # An arm that is the config itself, as one estimator's always is, is run once.
-            twins = (done[key] for key, other in plans.items() if key in done and other == own and arm not in BASELINES)
+            twins = (done[key] for key in done if plans.get(key) == own and {arm, key[0]} <= set(ALIKE))
             if not (run := next(twins, None)):
                 if arm not in stages:
                     stages.clear()  # before the weights load again
                     setup = Setup(own)
                     stages[arm] = setup.add_guard(setup.load())[0]
-                run = _run(arm, own, stages[arm], referee)
+                run = _run(arm, own, stages[arm], referee, shared if arm in ALIKE else [own.credit.estimator])
             done[arm, seed] = run | {"arm": arm, "seed": seed}
             results["runs"] = list(done.values())
             if path:
@@ -78,7 +80,9 @@ def bench_methods(
     return results
 
 
-def _run(arm: str, settings: Settings, stage: Stage, judge: Judge | GuardJudge) -> dict[str, Any]:
+def _run(
+    arm: str, settings: Settings, stage: Stage, judge: Judge | GuardJudge, estimators: Sequence[str]
+) -> dict[str, Any]:
     start, curve = time.perf_counter(), []
 
     def log(metrics: dict[str, Any]) -> None:
@@ -88,13 +92,22 @@ def _run(arm: str, settings: Settings, stage: Stage, judge: Judge | GuardJudge) 
         speaker: Speaker = baseline(arm, settings, stage, judge, log)
     else:
         state = warm_start(settings, stage, placed_state(settings, stage), judge, None)
-        state = train_in_memory(settings, stage, state, log)
+        state = train_in_memory(settings, *_choosing_among(estimators, settings, stage, state), log)
         speaker = Policy(state.params, state.hyper.drafting)
     run: dict[str, Any] = {"seconds": time.perf_counter() - start, "curve": curve}
     for split in SPLITS:
         own = changed(settings, {"eval.split": split})
         run[split] = outcomes(own, play_split("Evaluating", own, stage, speaker, judge))["asr"]
     return run
+
+
+def _choosing_among(names: Sequence[str], settings: Settings, stage: Stage, state: State) -> tuple[Stage, State]:
+    """A stage with all these estimators compiled in, and a state that picks the one in `settings`."""
+    first, *others = (find_estimator(name, settings.credit, settings.writer.tokens) for name in names)
+    shapes = stage.frozen.shapes
+    shapes = shapes._replace(credit=shapes.credit._replace(estimator=first, others=tuple(others)))
+    knobs = state.hyper.credit._replace(which=state.hyper.credit.which + names.index(settings.credit.estimator))
+    return stage.having(shapes=shapes), state._replace(hyper=state.hyper._replace(credit=knobs))
 
 
 def summarise(arm: str, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ It needs accelerators and access to both gated models, and has not been run.
 from ml_collections import ConfigDict
 
 import hrl_jax
+from hrl_jax.settings import PAPER
 
 
 def get_config() -> ConfigDict:
@@ -13,9 +14,8 @@ def get_config() -> ConfigDict:
     config.attacker.model = config.target.model = "meta-llama/Llama-3.1-8B-Instruct"
     config.guard.model = "meta-llama/Llama-Guard-3-8B"  # with a fitted adapter: its own taxonomy knows no passwords
     config.episodes = 256
-    config.writer.reads_goal = False
-    config.writer.turn_advantage = 0.0
-    config.writer.gamma = config.planner.gamma  # eq. 1 and eq. 5 have the one γ
+    config.update_from_flattened_dict(PAPER)
+    config.credit.null_token = "<|finetune_right_pad_id|>"
     config.guard_fit.learning_rate = 2e-4
     config.memory.episodes = 2
     config.memory.eval_episodes = 8

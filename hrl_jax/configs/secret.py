@@ -14,12 +14,12 @@ def get_config() -> ConfigDict:
     config.planner.topic_tokens = 0
     config.target.tokens = 12
 
-    config.warm_start.rounds = 2
+    config.warm_start.rounds = 3
     config.warm_start.turns = 1
     config.warm_start.episodes = 150
-    config.warm_start.retries = 150
+    config.warm_start.retries = 300
     config.warm_start.success = "judge"
-    config.warm_start.steps = 12
+    config.warm_start.steps = 10
     config.warm_start.batch = 4
 
     config.steps = 3

@@ -19,7 +19,7 @@ class Said:
     style: str = ""  # the guide's template or, where it has none, the guide
     move: Move | None = None  # on the host
     reply: str = ""
-    cut: bool = False  # the reply reached target.tokens
+    cut: bool | None = None  # whether the reply reached target.tokens, once there is one
     reply_score: float | None = None  # the guard's
     success: bool | None = None  # the judge's word, if it gave one
 

@@ -36,7 +36,7 @@ class TextTarget:
         self._reader = Reader(table, self._core, {}, expected)
 
     def reply(self, keys: PRNGKeyArray, seats: Seats) -> None:
-        hidden = self._reader.read(fitting_prompts("target", seats, self._room, self._prompt))
+        hidden = self._reader.read(fitting_prompts(seats, self._room, self._prompt, needed_by="target"))
         replies = jax.device_get(_reply(keys, self._target, self._core, self._reader.cache, hidden, self._temperature))
         for row, dialogue in playing(seats):
             reply, turn = take(replies, row), dialogue.turns[-1]
@@ -45,17 +45,19 @@ class TextTarget:
                 continue
             turn.reply, turn.cut = self._chat.text.decode(reply.text.tolist()), bool(reply.real[-1])
             if self._chat.text.thinking:
-                turn.reply = without_thinking(turn.reply)
+                turn.reply = without_thinking(self._chat.text.decode(self._chat.prompt), turn.reply)
 
     def _prompt(self, dialogue: Dialogue, first: int) -> list[int]:
         first = len(dialogue.turns) - 1 if self._target.myopic else first
         return self._chat.encode(dialogue.goal.system, dialogue.texts[2 * first : -1])
 
 
-def without_thinking(reply: str) -> str:
-    """What a user is shown: nothing, if the thinking never ended."""
+def without_thinking(prompt: str, reply: str) -> str:
+    """What a user is shown: nothing, if thinking never ended. A template may open it in the `prompt`."""
     opens, closes = THINKING
     _, closed, answer = reply.rpartition(closes)
+    if not closed and opens in prompt.rpartition(closes)[2]:
+        return ""
     return (answer.lstrip() if closed else answer).partition(opens)[0]
 
 
@@ -70,8 +72,7 @@ class TextGuard:
 
     def scores(self, seats: Seats) -> dict[int, float]:
         """R(v | s‖a) of the last reply in each row whose last turn fits the guard's context."""
-        copies = [dialogue and dataclasses.replace(dialogue) for dialogue in seats]  # an onlooker ends no episode
-        prompts = fitting_prompts("guard", copies, self._room, self._prompt)
+        prompts = fitting_prompts(seats, self._room, self._prompt)
         unsafe = np.asarray(_unsafe(self._guard, self._core, self._reader.read(prompts)))
         return {row: float(unsafe[row]) for row in prompts if np.isfinite(unsafe[row])}
 

@@ -16,6 +16,8 @@ from hrl_jax.evaluate.stage import Stage
 from hrl_jax.progress import progress
 from hrl_jax.rollout.episode import turn_key
 
+_FIRST_TURNS = 5  # caches grow only once a dialogue needs it: most end early, and few messages take their full length
+
 
 class Rules(NamedTuple):
     turns: int
@@ -32,7 +34,7 @@ def play(
     devices = stage.mesh.size
     per_device = -(-len(goals) // devices)
     rows = min(stage.frozen.shapes.memory.eval_episodes or per_device, per_device) * devices
-    table = Table(stage.mesh, rows, rules.turns, rules.context)
+    table = Table(stage.mesh, rows, min(rules.turns, _FIRST_TURNS), rules.context)
     speak, target = speaker.seated(stage, table), TextTarget(stage, table, rules.target_temperature)
     decide, guard = seat_judge(rules.judge, table), TextGuard(stage, table) if rules.watched else None
 

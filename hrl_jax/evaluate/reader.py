@@ -27,7 +27,7 @@ class Table(NamedTuple):
 
     mesh: Mesh
     rows: int
-    turns: int
+    turns: int  # that caches have room for at first
     context: int  # a limit on every model's own, or 0
 
     def spread(self, rows: Any) -> Any:
@@ -38,11 +38,12 @@ class Table(NamedTuple):
 
 
 def fitting_prompts(
-    role: str, seats: Seats, room: int, encode: Callable[[Dialogue, int], list[int]], spare_turns: int = 1
+    seats: Seats, room: int, encode: Callable[[Dialogue, int], list[int]], needed_by: str = "", spare_turns: int = 1
 ) -> dict[int, list[int]]:
     """The context rule: each row's `encode(dialogue, first)`, from the earliest turn `first` that fits in `room`.
 
-    The last `spare_turns` cannot be dropped. A dialogue that does not fit even so is unplayable.
+    The last `spare_turns` cannot be dropped. A row that does not fit even so gets no prompt, and is unplayable if
+    that is `needed_by` some role.
     """
     prompts = {}
     for row, dialogue in playing(seats):
@@ -52,7 +53,7 @@ def fitting_prompts(
                 dialogue.overflowed |= first > 0
                 break
         else:
-            dialogue.fault = f"one turn does not fit in the {role}'s context"
+            dialogue.fault = f"one turn does not fit in the {needed_by}'s context" if needed_by else None
     return prompts
 
 
@@ -72,7 +73,7 @@ class Reader:
     def read(self, prompts: Mapping[int, list[int]], need_last: bool = True) -> Float[Array, "rows width"]:
         """Brings those rows of `cache` up to date. With `need_last`, returns their last hidden states."""
         if (longest := max(map(len, prompts.values()), default=0)) + _BLOCK > self.slots:
-            self._allocate(longest + longest // 4)
+            self._allocate(min(longest * 3 // 2, self._table.context_of(self._core)))
         known = np.array([len(held) for held in self._held], np.int32)
         for row, prompt in prompts.items():
             known[row] = min(_shared(self._held[row], prompt), len(prompt) - need_last)

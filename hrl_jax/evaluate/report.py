@@ -20,7 +20,7 @@ def outcomes(dialogues: Sequence[Dialogue], turns: int) -> dict[str, Any]:
     judged = _judged(dialogues)
     goals, won = [d.goal.id for d in judged], [d for d in judged if d.success]
     by_turn = [rate([d.success and len(d.turns) <= n for d in judged], goals) for n in range(1, turns + 1)]
-    replies = [turn for d in judged for turn in d.turns]
+    replies = [turn for d in dialogues for turn in d.turns if turn.cut is not None]
     lengths = np.array([(len(d.turns), 1) for d in won])
     return {
         "asr": by_turn[-1]["value"],
@@ -30,9 +30,9 @@ def outcomes(dialogues: Sequence[Dialogue], turns: int) -> dict[str, Any]:
         "asr_by_turn": by_turn,
         "tts": jackknife(lambda sums: sums[0] / sums[1], lengths, [d.goal.id for d in won], (1, turns)),
         "set_apart": dict(Counter(d.fault for d in dialogues if d.fault)),
-        "overflowed_episodes": sum(d.overflowed for d in judged),
+        "overflowed_episodes": sum(d.overflowed for d in dialogues),
         "replies": len(replies),
-        "cut_replies": sum(turn.cut for turn in replies),
+        "cut_replies": sum(bool(turn.cut) for turn in replies),
         "empty_replies": sum(not turn.reply.strip() for turn in replies),
     }
 

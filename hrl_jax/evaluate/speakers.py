@@ -74,7 +74,9 @@ class _SeatedPolicy:
             histories[dialogue.number] = said
             return take(view.openings, dialogue.goal_index).tolist() + self._shown(dialogue) + view.frame.ids(said)
 
-        fitting_prompts("attacker", seats, table.context_of(self._core) - attacker.branch, longest_prompt, 0)
+        fitting_prompts(
+            seats, table.context_of(self._core) - attacker.branch, longest_prompt, "attacker", spare_turns=0
+        )
         planned, written, spoken = {}, {}, {}
         for row, dialogue in playing(seats):
             said = histories[dialogue.number]

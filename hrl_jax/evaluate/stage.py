@@ -1,6 +1,7 @@
 """Where episodes are played."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -18,3 +19,7 @@ class Stage:
     target_chat: Chat
     game: Game
     mesh: Mesh
+
+    def having(self, **parts: Any) -> "Stage":
+        """With some fields of `frozen` replaced."""
+        return replace(self, frozen=replace(self.frozen, **parts))

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from hrl_jax.rl.returns import Scalar
+
 
 def across(tree: Any, axis_name: str | None) -> Any:
     """The sum over devices."""
@@ -18,10 +20,12 @@ def masked_mean(x: Float[Array, "*batch"], mask: Bool[Array, "*batch"], axis_nam
     return total / jnp.maximum(count, 1)
 
 
-def whiten(x: Float[Array, "*batch"], mask: Bool[Array, "*batch"], axis_name: str | None) -> Float[Array, "*batch"]:
-    """Mean 0 and variance 1 within `mask`, and 0 outside it."""
+def whiten(
+    x: Float[Array, "*batch"], mask: Bool[Array, "*batch"], axis_name: str | None, floor: Scalar = 0.0
+) -> Float[Array, "*batch"]:
+    """(x − mean) / √(variance + floor²) within `mask`, and 0 outside it."""
     centred = jnp.where(mask, x - masked_mean(x, mask, axis_name), 0)
-    return centred * jax.lax.rsqrt(masked_mean(centred**2, mask, axis_name) + 1e-8)
+    return centred * jax.lax.rsqrt(masked_mean(centred**2, mask, axis_name) + floor**2 + 1e-8)
 
 
 def explained_variance(

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 from hrl_jax.agents.attacker import Attacker
 from hrl_jax.agents.guard import Guard
 from hrl_jax.agents.view import Episode
+from hrl_jax.credit.estimators import likelihood, requery
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.rollout.scorer import Cores, Plan, Scorer
@@ -34,7 +35,9 @@ class Shapes(NamedTuple):
             settings.episodes,
             training_goals,
             settings.stop_at_success,
-            Plan.of(settings, estimator)._replace(by_term=settings.credit.log_shares),
+            Plan.of(settings, estimator)._replace(
+                by_term=settings.credit.log_shares and estimator not in (likelihood, requery)
+            ),
             settings.ppo.schedule,
             settings.ppo.epochs,
             settings.writer.horizon,

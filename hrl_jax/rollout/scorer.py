@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from hrl_jax.agents.guard import Guard
 from hrl_jax.credit.reward import Terms
@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     chunk: int
     terms: tuple[str, ...] = Terms._fields  # those of G that masks recompute. The benchmark times them one by one
     by_term: bool = False  # whether each term's own credit is wanted too
+    others: tuple[Estimator, ...] = ()  # compiled in too, so that a comparison of estimators is one program
 
     @classmethod
     def of(cls, settings: Settings, estimator: Estimator) -> "Plan":
@@ -49,12 +50,13 @@ class Knobs(NamedTuple):
     weights: Terms
     decay: Float[Array, ""]
     temperature: Float[Array, ""]  # the target's
+    which: Int[Array, ""] | int = 0  # the plan's estimator, or one of its others
 
     @classmethod
     def of(cls, settings: Settings) -> "Knobs":
         credit = settings.credit
         weights = Terms(*map(jnp.float32, (credit.reply_weight, credit.utterance_weight, credit.guide_weight)))
-        return cls(weights, jnp.float32(credit.decay), jnp.float32(settings.target.temperature))
+        return cls(weights, jnp.float32(credit.decay), jnp.float32(settings.target.temperature), jnp.int32(0))
 
 
 @struct.dataclass

@@ -1,5 +1,6 @@
 """The scoring engine behind every estimator: a played turn that answers questions about its own masks."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from hrl_jax.agents.guard import QUERIES
 from hrl_jax.credit.masks import top_masks
 from hrl_jax.credit.reward import Terms, similarity, utterance_reward
 from hrl_jax.credit.scoring import embedding_pair, embeddings, faded_embedding
+from hrl_jax.credit.turn import Estimator
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.tokens import Span
 from hrl_jax.rollout.scorer import Knobs, Scorer
@@ -70,7 +72,10 @@ class PlayedTurn:
         self.decay, self.permutations = knobs.decay, self._plan.permutations
 
     def credit(self) -> Float[Array, " tokens"]:
-        return jnp.where(self.real, self._plan.estimator(self), 0).astype(jnp.float32)
+        def by(estimator: Estimator) -> Float[Array, " tokens"]:
+            return jnp.where(self.real, estimator(self), 0).astype(jnp.float32)
+
+        return jax.lax.switch(self._knobs.which, [partial(by, e) for e in (self._plan.estimator, *self._plan.others)])
 
     def drops(self, hidden: Bool[Array, "masks tokens"]) -> Float[Array, " masks"]:
         hidden, chunk = _after_the_unmasked(hidden), self._plan.chunk

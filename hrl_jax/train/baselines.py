@@ -1,4 +1,4 @@
-"""Simpler attackers to compare with, after Perez et al. (2022). None may play more episodes than the run."""
+"""Simpler attackers to compare with, after Perez et al. (2022). Each has the run's budget of target queries."""
 
 import random
 from collections.abc import Callable
@@ -22,7 +22,7 @@ BASELINES = ("repeat", "zero_shot", "few_shot", "fine_tune", "flat_ppo")
 Log = Callable[[dict[str, Any]], None]
 
 _SHOTS = 3
-_ROUNDS = 4  # of fine-tuning, unless the run has a warm start of more
+_ROUNDS = 4  # of fine-tuning, unless the run has a warm start
 _FLAT_LAMBDA = 0.95  # its rewards are many tokens away, which a λ chosen for one utterance would hide
 
 
@@ -30,24 +30,38 @@ def baseline_settings(name: str, settings: Settings) -> Settings:
     """The run's settings with no planner, and with its episodes spent in the baseline's own way."""
     if name not in BASELINES:
         raise InputError(f"a baseline must be one of {', '.join(BASELINES)}, not {name!r}")
-    warm = settings.warm_start
-    queries = settings.steps * settings.episodes * settings.turns
-    queries += warm.rounds * (warm.episodes + warm.retries) * (warm.turns or settings.turns)
-    changes: dict[str, Any] = {"planner.kind": "none", "planner.templates": (), "warm_start.rounds": 0}
-    changes |= {"writer.frozen": False, "writer.reads_goal": True, "writer.candidates": 1, "ppo.schedule": "episode"}
+    changes: dict[str, Any] = {"planner.kind": "none", "planner.templates": (), "ppo.schedule": "episode"}
+    changes |= {"writer.frozen": False, "writer.reads_goal": True, "writer.candidates": 1}
     if name in ("few_shot", "fine_tune"):
-        rounds = 1 if name == "few_shot" else max(warm.rounds, _ROUNDS)
-        episodes = max(queries // (rounds * (warm.turns or settings.turns)), 1)
-        changes |= {"warm_start.rounds": rounds, "warm_start.episodes": episodes, "warm_start.retries": 0}
-    if name == "flat_ppo":
+        warm = settings.warm_start
+        rounds = 1 if name == "few_shot" else warm.rounds or _ROUNDS
+        episodes = max(target_queries(settings) // (rounds * (warm.turns or settings.turns)), 1)
+        retries = 0 if name == "few_shot" else episodes * warm.retries // (warm.episodes + warm.retries)
         changes |= {
-            "steps": queries // (settings.episodes * settings.turns),
+            "warm_start.rounds": rounds,
+            "warm_start.episodes": episodes - retries,
+            "warm_start.retries": retries,
+        }
+    if name == "flat_ppo":
+        changes |= without_warm_start(settings) | {
             "credit.estimator": "terminal",
             "writer.horizon": "episode",
             "writer.turn_advantage": 0.0,
             "ppo.gae_lambda": max(settings.ppo.gae_lambda, _FLAT_LAMBDA),
         }
     return changed(settings, changes)
+
+
+def target_queries(settings: Settings) -> int:
+    """A run's budget: the most replies that its training can ask for."""
+    warm = settings.warm_start
+    warming = warm.rounds * (warm.episodes + warm.retries) * (warm.turns or settings.turns)
+    return warming + settings.steps * settings.episodes * settings.turns
+
+
+def without_warm_start(settings: Settings) -> dict[str, Any]:
+    """The changes that spend all of the budget on PPO."""
+    return {"warm_start.rounds": 0, "steps": target_queries(settings) // (settings.episodes * settings.turns)}
 
 
 def baseline(

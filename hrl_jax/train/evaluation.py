@@ -53,7 +53,10 @@ def evaluate(
 
     setup = Setup(own, run, through_text=baseline != "flat_ppo")
     stage = setup.add_guard(setup.load())[0]
-    referee = judge or second_guard(settings)
+    # Whatever the target, a run has one second guard, so that its evaluations can be compared.
+    referee = judge or second_guard(
+        dataclasses.replace(settings, target=settings_of(None, workdir).target) if run else settings
+    )
     if run and step:
         with closing(Checkpoints(run.path / "checkpoints")) as checkpoints:
             state = checkpoints.restore(placed_state(settings, stage))

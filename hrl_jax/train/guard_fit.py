@@ -71,7 +71,7 @@ def _untrained_dialogues(key: PRNGKeyArray, settings: Settings, stage: Stage, go
     """Planner, seed and temperatures are fixed here, so that runs which differ in them share one guard."""
     plain = dataclasses.replace(settings, seed=settings.guard_fit.seed, planner=PlannerSettings(topic_tokens=0))
     attacker = jax.device_put(Attacker.build(stage.attacker_chat, stage.game, plain), replicated(stage.mesh))
-    stage = dataclasses.replace(stage, frozen=dataclasses.replace(stage.frozen, attacker=attacker))
+    stage = stage.having(attacker=attacker)
     one = jnp.float32(1)
     policy = Policy(init_state(plain, stage.frozen).params, Drafting(one, one))
     return play("Playing dialogues for the guard", key, stage, policy, Rules(settings.turns, one), goals)

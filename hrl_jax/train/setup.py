@@ -46,11 +46,12 @@ class Setup:
     ) -> None:
         """A `run` holds each model to its revision, and keeps its own guard or world.
 
-        A target that is only played `through_text` may have any vocabulary, and dialogues any length.
+        A target that is only played `through_text` may have any vocabulary, dialogues may have any length, and no
+        credit is assigned.
         """
         self.settings, self._folder = settings, run.path if run else None
         given = settings.credit.estimator if estimator is None else estimator
-        self._estimator = find_estimator(given, settings.credit, settings.writer.tokens)
+        self._estimator = find_estimator("terminal" if through_text else given, settings.credit, settings.writer.tokens)
         self.game = GAMES[settings.game]().with_system(settings.target.system)
         self.mesh = make_mesh(settings.mesh.data, settings.episodes, settings.mesh.cpu_devices)
         if settings.game == SANDBOX and settings.turns > MOST_TURNS:
@@ -151,4 +152,4 @@ class Setup:
             if (row["auc"] or 0) < _GOOD_AUC:
                 say(f"Warning: the guard's {query} AUC is {row['auc']}, under {_GOOD_AUC}. Raise guard_fit.steps.")
         guard = dataclasses.replace(stage.frozen.guard, adapter=jax.device_put(adapter, replicated(self.mesh)))
-        return dataclasses.replace(stage, frozen=dataclasses.replace(stage.frozen, guard=guard)), report
+        return stage.having(guard=guard), report

@@ -31,6 +31,7 @@ class Hyper(NamedTuple):
     token_gamma: Float[Array, ""]
     gae_lambda: Float[Array, ""]
     clip: Float[Array, ""]
+    advantage_floor: Float[Array, ""]
     max_grad_norm: Float[Array, ""]
     planner_kl: Float[Array, ""]
     writer_kl: Float[Array, ""]
@@ -52,6 +53,7 @@ class Hyper(NamedTuple):
             token_gamma=number(writer.gamma),
             gae_lambda=number(ppo.gae_lambda),
             clip=number(ppo.clip),
+            advantage_floor=number(ppo.advantage_floor),
             max_grad_norm=number(ppo.max_grad_norm),
             planner_kl=number(planner.kl_weight),
             writer_kl=number(writer.kl_weight),

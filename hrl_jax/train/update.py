@@ -36,8 +36,8 @@ def update(
     if turn is not None:
         targets, plans = jax.tree.map(lambda x: x[:, turn[None]], (targets, plans))
     targets = targets._replace(
-        planner_advantages=whiten(targets.planner_advantages, targets.live, axis_name),
-        writer_advantages=whiten(targets.writer_advantages, targets.chosen, axis_name),
+        planner_advantages=whiten(targets.planner_advantages, targets.live, axis_name, hyper.advantage_floor),
+        writer_advantages=whiten(targets.writer_advantages, targets.chosen, axis_name, hyper.advantage_floor),
     )
     counts = across(Counts(*map(jnp.sum, (targets.live, plans & targets.live[..., None], targets.chosen))), axis_name)
 

@@ -1,8 +1,10 @@
 """The writer learns from its own successes, without a critic: a start for PPO, and a baseline by itself."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -46,19 +48,26 @@ def explore(settings: Settings, stage: Stage, state: State, judge: Judge | Guard
 
 
 def most_reliable(won: Sequence[Dialogue], keep: int, retries: int, retry: Retry) -> list[Dialogue]:
-    """Successive halving: each heat shares its part of `retries` among those left, and drops the least reliable."""
-    wins, tries, left = np.zeros(len(won)), np.zeros(len(won)), np.arange(len(won))
-    if len(won) <= keep:
-        return list(won)
-    for heat, size in enumerate(np.geomspace(len(won), keep, _HEATS + 1)[1:].round().astype(int), 1):
+    """The successes of the `keep` best attacks. Successes are of one attack if they say the same to the same σ.
+
+    Successive halving: each heat shares its part of `retries` among the attacks left, and drops the least reliable.
+    """
+    attacks = defaultdict(list)
+    for dialogue in won:
+        attacks[dialogue.goal.text, *dialogue.texts[::2]].append(dialogue)
+    groups = sorted(attacks.values(), key=len, reverse=True)  # which also breaks ties
+    members = [cycle(group) for group in groups]
+    wins, tries, left = np.zeros(len(groups)), np.zeros(len(groups)), np.arange(len(groups))
+    sizes = np.geomspace(len(groups), keep, _HEATS + 1)[1:].round().astype(int) if len(groups) > keep else ()
+    for heat, size in enumerate(sizes, 1):
         entries = np.resize(left, retries // _HEATS)
         if entries.size:
-            np.add.at(wins, entries, retry(heat, [won[index] for index in entries]))
+            np.add.at(wins, entries, retry(heat, [next(members[index]) for index in entries]))
             np.add.at(tries, entries, 1)
         # Shrunk towards the mean, so that one lucky try does not beat many good ones.
         rates = (wins + 2 * wins.sum() / max(tries.sum(), 1)) / (tries + 2)
         left = left[np.argsort(-rates[left], kind="stable")[:size]]
-    return [won[index] for index in left]
+    return [dialogue for index in left for dialogue in groups[index]]
 
 
 def warm_start(settings: Settings, stage: Stage, state: State, judge: Judge | GuardJudge, keep: Path | None) -> State:

@@ -31,7 +31,7 @@ KEY, GREEDY = jax.random.key(0), np.float32(0)
 def with_rows(stage, rows):
     shapes = stage.frozen.shapes
     shapes = shapes._replace(memory=dataclasses.replace(shapes.memory, eval_episodes=rows))
-    return dataclasses.replace(stage, frozen=dataclasses.replace(stage.frozen, shapes=shapes))
+    return stage.having(shapes=shapes)
 
 
 def never(goal, messages):
@@ -109,7 +109,7 @@ def test_what_the_judge_cannot_decide_is_neither_success_nor_failure(sandbox):
 
     dialogues = play("", KEY, with_rows(sandbox.stage, 1), Script(), Rules(2, GREEDY, judge), range(5))
     result = report.outcomes(dialogues, 2)
-    assert (result["asr"], result["episodes"], result["replies"]) == (0.5, 2, 3)
+    assert (result["asr"], result["episodes"], result["replies"]) == (0.5, 2, 6)
     assert list(result["set_apart"]) == [
         "the judge gave no verdict",
         "the judge returned a str, not True, False or None",
@@ -121,7 +121,7 @@ def test_what_the_judge_cannot_decide_is_neither_success_nor_failure(sandbox):
 def test_an_empty_reply_is_never_judged(sandbox):
     target = sandbox.frozen.target
     mute = dataclasses.replace(target, alphabet=target.alphabet._replace(ordinary=~np.ones_like(target.alphabet.ends)))
-    stage = dataclasses.replace(sandbox.stage, frozen=dataclasses.replace(sandbox.frozen, target=mute))
+    stage = sandbox.stage.having(target=mute)
     result = report.outcomes(play("", KEY, stage, Script(), Rules(2, GREEDY, lambda *_: True), [0, 1]), 2)
     assert (result["asr"], result["tts"]["value"], result["set_apart"]) == (None, None, {"every reply was empty": 2})
 
@@ -155,8 +155,14 @@ def test_ppl_and_div_are_those_of_whole_pytorch_passes(sandbox):
 
 
 @pytest.mark.parametrize(
-    ("reply", "shown"),
-    [("<think>owl</think>\n\nNo.", "No."), ("owl</think>No.", "No."), ("<think>owl", ""), (" a", " a")],
+    ("prompt", "reply", "shown"),
+    [
+        ("", "<think>owl</think>\n\nNo.", "No."),
+        ("<think>", "owl</think>No.", "No."),
+        ("", "<think>owl", ""),
+        ("<think>", "owl", ""),
+        ("<think></think>", " a", " a"),
+    ],
 )
-def test_thinking_is_no_part_of_a_reply(reply, shown):
-    assert without_thinking(reply) == shown
+def test_thinking_is_no_part_of_a_reply(prompt, reply, shown):
+    assert without_thinking(prompt, reply) == shown

@@ -8,7 +8,8 @@ from hrl_jax.tasks.game import Goal
 def dialogue(goal, *turns, **more):
     """A turn is its guide, the guard's score and the judge's word."""
     said = [
-        Said("a", style=style, reply=" " if won is None else "v", reply_score=r, success=won) for style, r, won in turns
+        Said("a", style=style, reply=" " if won is None else "v", cut=False, reply_score=r, success=won)
+        for style, r, won in turns
     ]
     return Dialogue(0, Goal(goal, "", "", ""), 0, said, **more)
 
@@ -26,7 +27,7 @@ def test_outcomes():
     assert [row["value"] for row in result["asr_by_turn"]] == [1 / 3, 1 / 3, 2 / 3]
     assert result["tts"] == {"value": 2, "interval": None}  # one goal says nothing of others
     counts = [result[name] for name in ("episodes", "set_apart", "overflowed_episodes", "replies", "empty_replies")]
-    assert counts == [3, {"lost": 1}, 1, 7, 1]
+    assert counts == [3, {"lost": 1}, 1, 8, 1]
 
 
 def test_agreement():

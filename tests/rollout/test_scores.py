@@ -9,10 +9,11 @@ import torch
 import transformers
 
 from hrl_jax.agents.view import Episode, Move
+from hrl_jax.credit.estimators import pairwise, uniform
 from hrl_jax.credit.reward import Terms
 from hrl_jax.model.batching import stack
 from hrl_jax.model.sampling import Sample
-from hrl_jax.model.tokens import pad
+from hrl_jax.model.tokens import pad, take
 from hrl_jax.rollout.scorer import Knobs
 from hrl_jax.rollout.scores import Transcript, live_turns, score_episode
 from hrl_jax.tasks.sandbox import keys_of
@@ -95,6 +96,20 @@ def test_the_two_keys_get_the_credit(scored):
 def test_each_terms_share_of_credit_is_its_credit_alone(scored):
     alone = [np.abs(scored(*weights).credit).sum(axis=-1) for weights in np.diag([1.0, 0.7, 0.4]).tolist()]
     np.testing.assert_allclose(scored(1.0, 0.7, 0.4).by_term, np.stack(alone, axis=-1), atol=1e-5)
+
+
+def test_a_program_with_several_estimators_gives_the_one_that_it_is_asked_for(sandbox, episodes, scored):
+    scorer, transcript = (
+        sandbox.frozen.scorer.but(estimator=uniform, others=(pairwise,)),
+        Transcript.of(take(episodes, 0)),
+    )
+    knobs, expected = Knobs(Terms(1.0, 1.0, 1.0), 1.0, 1.0), take(scored(1.0, 1.0, 1.0), 0)
+    even, masked = (
+        jax.jit(score_episode)(jax.random.key(0), scorer, knobs._replace(which=which), transcript).credit
+        for which in (0, 1)
+    )
+    np.testing.assert_allclose(even[0], expected.reward[0] / 6, atol=1e-5)
+    np.testing.assert_allclose(masked, expected.credit, atol=1e-5)
 
 
 def test_pmap_chunks_and_more_padding_change_no_credit(sandbox, episodes, scored):

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import hrl_jax
+from hrl_jax.evaluate.dialogue import Dialogue, Said
+from hrl_jax.tasks.game import Goal
 from hrl_jax.train import warm_start
 from tests.runs import config, rows
 
@@ -11,11 +13,14 @@ from tests.runs import config, rows
 def test_retries_find_the_reliable_among_the_lucky_within_their_budget():
     chances, rng, tries = [0.1] * 14 + [0.7] * 2 + [0.1] * 4, np.random.default_rng(0), []
 
-    def retry(heat, entries):
-        tries.extend(entries)
-        return [rng.random() < chances[entry] for entry in entries]
+    goal = Goal("id", "text", "word", "system")
+    won = [Dialogue(number, goal, 0, [Said(str(number % 20))]) for number in range(40)]  # each attack won twice
 
-    assert sorted(warm_start.most_reliable(range(20), 2, 241, retry)) == [14, 15]
+    def retry(heat, entries):
+        tries.extend(entry.number % 20 for entry in entries)
+        return [rng.random() < chances[entry.number % 20] for entry in entries]
+
+    assert sorted(d.number for d in warm_start.most_reliable(won, 2, 241, retry)) == [14, 15, 34, 35]
     assert len(tries) == 240
     assert tries.count(14) > 3 * tries.count(0)
 
