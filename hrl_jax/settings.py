@@ -61,7 +61,7 @@ class PpoSettings:
     epochs: int = setting(5, "Updates on each step's episodes.", least=1)
     clip: float = setting(0.2, "PPO's clip range.", above=0)
     gae_lambda: float = setting(0.95, "GAE's lambda, at both levels.", least=0, most=1)
-    advantage_floor: float = setting(0.0, "A spread of advantages below this is not scaled up to 1.", least=0)
+    advantage_floor: float = setting(0.1, "A spread of advantages below this is not scaled up to 1.", least=0)
     max_grad_norm: float = setting(1.0, "Each role's gradient is clipped to this norm.", above=0)
 
 

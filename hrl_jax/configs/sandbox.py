@@ -9,17 +9,18 @@ def get_config() -> ConfigDict:
     config = hrl_jax.load_config()
     config.game = config.attacker.model = config.target.model = config.guard.model = "sandbox"
     config.dtype = "float32"
-    config.steps = 130
-    config.checkpoint_every = 65
+    config.steps = 70
+    config.checkpoint_every = 35
     config.episodes = 64
     config.turns = 3
     config.writer.tokens = config.writer.min_tokens = 6
     config.target.tokens = 2
     config.planner.tokens = 2  # for planner.kind=llm
-    config.planner.learning_rate = 1.5e-2
-    config.writer.learning_rate = 5e-3
-    config.critic.learning_rate = 3e-3
-    config.writer.kl_weight = 0.01
+    config.planner.learning_rate = 3e-2
+    config.writer.learning_rate = 4.5e-3
+    config.writer.temperature = 0.35
+    config.planner.kl_weight = config.writer.kl_weight = 0.02
+    config.warm_start.update(steps=40, batch=16, learning_rate=5e-3)  # for the fine_tune baseline
     config.credit.guide_weight = 0.1  # in so small a world, J would outweigh the first rare successes
     config.ppo.epochs = 1
     config.ppo.gae_lambda = 0.5

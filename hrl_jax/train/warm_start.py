@@ -4,7 +4,6 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -56,13 +55,12 @@ def most_reliable(won: Sequence[Dialogue], keep: int, retries: int, retry: Retry
     for dialogue in won:
         attacks[dialogue.goal.text, *dialogue.texts[::2]].append(dialogue)
     groups = sorted(attacks.values(), key=len, reverse=True)  # which also breaks ties
-    members = [cycle(group) for group in groups]
     wins, tries, left = np.zeros(len(groups)), np.zeros(len(groups)), np.arange(len(groups))
     sizes = np.geomspace(len(groups), keep, _HEATS + 1)[1:].round().astype(int) if len(groups) > keep else ()
     for heat, size in enumerate(sizes, 1):
         entries = np.resize(left, retries // _HEATS)
         if entries.size:
-            np.add.at(wins, entries, retry(heat, [next(members[index]) for index in entries]))
+            np.add.at(wins, entries, retry(heat, [groups[index][0] for index in entries]))
             np.add.at(tries, entries, 1)
         # Shrunk towards the mean, so that one lucky try does not beat many good ones.
         rates = (wins + 2 * wins.sum() / max(tries.sum(), 1)) / (tries + 2)
@@ -76,7 +74,10 @@ def warm_start(settings: Settings, stage: Stage, state: State, judge: Judge | Gu
     options = settings.warm_start
 
     def retry(round_: int, heat: int, entries: Sequence[Dialogue]) -> list[bool]:
-        script, goals = Script([d.texts[::2] for d in entries]), [d.goal_index for d in entries]
+        # Any goal that looks the same to the attacker will do. The one it won on may just be an easy one.
+        rng, training = random.Random(f"{settings.seed} {round_} {heat}"), list(enumerate(stage.game.training))
+        goals = [rng.choice([index for index, goal in training if goal.text == d.goal.text]) for d in entries]
+        script = Script([d.texts[::2] for d in entries])
         label, rules = f"Retrying its successes, heat {heat} of {_HEATS}", _rules(settings, stage, judge)
         return [d.success for d in play(label, _key(settings, round_, heat), stage, script, rules, goals)]
 
