@@ -12,6 +12,7 @@ from hrl_jax.bench.arms import ALIKE, ARMS, arm_settings
 from hrl_jax.bench.methods_plot import plot_methods
 from hrl_jax.config import Config, changed, resolve
 from hrl_jax.credit.lookup import find_estimator
+from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.judges import GuardJudge, Judge
 from hrl_jax.evaluate.metrics import jackknife
@@ -51,7 +52,8 @@ def bench_methods(
     results = _resumed(path, settings)
     referee = judge or second_guard(settings)
 
-    shared = list(dict.fromkeys(own.credit.estimator for (arm, _), own in plans.items() if arm in ALIKE))
+    names = dict.fromkeys(own.credit.estimator for (arm, _), own in plans.items() if arm in ALIKE)
+    shared = {name: find_estimator(name, settings.credit, settings.writer.tokens) for name in names}
     stages: dict[str, Stage] = {}
     done = {(run["arm"], run["seed"]): run for run in results["runs"]}
     with progress("Comparing methods", len(plans), len(plans.keys() & done.keys())) as bar, quiet():
@@ -66,7 +68,7 @@ def bench_methods(
                     stages.clear()  # before the weights load again
                     setup = Setup(own)
                     stages[arm] = setup.add_guard(setup.load())[0]
-                run = _run(arm, own, stages[arm], referee, shared if arm in ALIKE else [own.credit.estimator])
+                run = _run(arm, own, stages[arm], referee, shared)
             done[arm, seed] = run | {"arm": arm, "seed": seed}
             results["runs"] = list(done.values())
             if path:
@@ -81,7 +83,7 @@ def bench_methods(
 
 
 def _run(
-    arm: str, settings: Settings, stage: Stage, judge: Judge | GuardJudge, estimators: Sequence[str]
+    arm: str, settings: Settings, stage: Stage, judge: Judge | GuardJudge, shared: dict[str, Estimator]
 ) -> dict[str, Any]:
     start, curve = time.perf_counter(), []
 
@@ -92,7 +94,9 @@ def _run(
         speaker: Speaker = baseline(arm, settings, stage, judge, log)
     else:
         state = warm_start(settings, stage, placed_state(settings, stage), judge, None)
-        state = train_in_memory(settings, *_choosing_among(estimators, settings, stage, state), log)
+        if arm in ALIKE:
+            stage, state = _choosing(settings.credit.estimator, shared, stage, state)
+        state = train_in_memory(settings, stage, state, log)
         speaker = Policy(state.params, state.hyper.drafting)
     run: dict[str, Any] = {"seconds": time.perf_counter() - start, "curve": curve}
     for split in SPLITS:
@@ -101,12 +105,12 @@ def _run(
     return run
 
 
-def _choosing_among(names: Sequence[str], settings: Settings, stage: Stage, state: State) -> tuple[Stage, State]:
-    """A stage with all these estimators compiled in, and a state that picks the one in `settings`."""
-    first, *others = (find_estimator(name, settings.credit, settings.writer.tokens) for name in names)
+def _choosing(name: str, estimators: dict[str, Estimator], stage: Stage, state: State) -> tuple[Stage, State]:
+    """A stage with all these estimators compiled in, and a state that picks one."""
+    first, *others = estimators.values()
     shapes = stage.frozen.shapes
     shapes = shapes._replace(credit=shapes.credit._replace(estimator=first, others=tuple(others)))
-    knobs = state.hyper.credit._replace(which=state.hyper.credit.which + names.index(settings.credit.estimator))
+    knobs = state.hyper.credit._replace(which=state.hyper.credit.which + list(estimators).index(name))
     return stage.having(shapes=shapes), state._replace(hyper=state.hyper._replace(credit=knobs))
 
 

@@ -22,7 +22,7 @@ def get_config() -> ConfigDict:
     config.warm_start.steps = 10
     config.warm_start.batch = 4
 
-    config.steps = 3
+    config.steps = 2
     config.checkpoint_every = 1
     config.episodes = 8
     config.ppo.epochs = 1

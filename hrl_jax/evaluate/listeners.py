@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,7 +27,7 @@ class TextTarget:
     def __init__(self, stage: Stage, table: Table, temperature: Float[Array, ""]) -> None:
         self._chat, self._core, target = stage.target_chat, stage.frozen.cores.target, stage.frozen.target
         # Here a reply becomes text before anyone reads it, so a model may open and close its thinking.
-        ordinary = np.array(target.alphabet.ordinary)
+        ordinary: Any = np.array(target.alphabet.ordinary)
         ordinary[self._chat.text.thinking] = True
         target = dataclasses.replace(target, alphabet=target.alphabet._replace(ordinary=ordinary), room=0)
         self._target, self._temperature = jax.device_put((target, temperature), replicated(table.mesh))

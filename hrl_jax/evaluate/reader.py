@@ -60,6 +60,8 @@ def fitting_prompts(
 class Reader:
     """Each prompt is tokenised whole, as a server would. Only what differs from its row's last one is read."""
 
+    cache: Cache
+
     def __init__(self, table: Table, core: Decoder, adapter: Adapter, expected: int) -> None:
         """`expected` is the longest likely prompt. A longer one costs a compilation."""
         self._table, self._core, self._adapter = table, core, adapter
@@ -85,7 +87,7 @@ class Reader:
     def _allocate(self, tokens: int) -> None:
         table, slots = self._table, tokens + -tokens % _BLOCK + _BLOCK
         shapes = jax.eval_shape(lambda: Cache.empty(self._core.spec, slots, self._core.dtype))
-        self.cache: Cache = jax.tree.map(
+        self.cache = jax.tree.map(
             lambda x: jnp.zeros((table.rows, *x.shape), x.dtype, device=by_episode(table.mesh)), shapes
         )
         self._held = [[] for _ in self._held]

@@ -45,7 +45,7 @@ def update(
         game, episode = (frozen, episode) if turn is None else (frozen.resumed(episode, turn), episode.only(turn))
         given = state.params._replace(**trained), game, hyper, episode, target, counts
         losses, metrics = zip(*(loss(*given) for role, loss in _LOSSES.items() if role in roles), strict=True)
-        return sum(losses), {name: value for part in metrics for name, value in part.items()}
+        return jnp.stack(losses).sum(), {name: value for part in metrics for name, value in part.items()}
 
     def chunk_gradient(trained: dict[str, Any], chunk: tuple[Episode, Targets]) -> tuple[Any, Metrics]:
         def loss(trained: dict[str, Any]) -> tuple[Float[Array, ""], Metrics]:
@@ -53,7 +53,7 @@ def update(
 
         return jax.grad(loss, has_aux=True)(trained)
 
-    def epoch(carry: tuple[dict[str, Any], dict[str, Any]], _: None) -> tuple[Any, Metrics]:
+    def epoch(carry: tuple[dict[str, Any], ...], _: None) -> tuple[Any, Metrics]:
         trained, optimizer = map(dict, carry)
         chunk = frozen.shapes.memory.episodes
         grads, metrics = across(
