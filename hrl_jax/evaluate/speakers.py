@@ -66,43 +66,41 @@ class _SeatedPolicy:
         self._planner = Reader(table, self._core, self._params.planner.adapter, expected) if plans else None
 
     def speak(self, keys: PRNGKeyArray, seats: Seats) -> None:
-        table, view, attacker = self._table, self._view, self._attacker
-        histories: dict[int, list[tuple[list[int], list[int]]]] = {}
-
-        def longest_prompt(dialogue: Dialogue, first: int) -> list[int]:
-            said = [(_ids(turn), self._text.encode(turn.reply)) for turn in dialogue.turns[first:]]
-            histories[dialogue.number] = said
-            return take(view.openings, dialogue.goal_index).tolist() + self._shown(dialogue) + view.frame.ids(said)
-
-        fitting_prompts(
-            seats, table.context_of(self._core) - attacker.branch, longest_prompt, "attacker", spare_turns=0
-        )
-        planned, written, spoken = {}, {}, {}
-        for row, dialogue in playing(seats):
-            said = histories[dialogue.number]
-            opening, writer_opening, in_goal = take(
-                (view.openings, view.writer_openings, view.spoken), dialogue.goal_index
-            )
-            planned[row] = opening.tolist() + view.frame.ids(said)
-            written[row] = writer_opening.tolist() + self._shown(dialogue) + view.frame.ids(said)
-            spoken[row] = in_goal[opening.real].tolist() + view.frame.in_messages(said)
-        self._writer.read(written, need_last=False)
-        if self._planner:
-            self._planner.read(planned, need_last=False)
-        planner = self._planner or self._writer
-        tokens, marks = (
-            pad([each.get(row, []) for row in range(table.rows)], planner.slots) for each in (planned, spoken)
-        )
+        attacker, memory = self._attacker, self._remember(seats)
         # Past the turns that it was trained on, it keeps the number of the last.
-        turns = np.array([min(len(d.turns), view.turns - 1) if d else 0 for d in seats], np.int32)
-        heard, turns = table.spread(((tokens, marks.ids > 0), turns))
-        memory = Memory(planner.cache, self._writer.cache, self._writer.cache, *heard)
-        moves = jax.device_get(_move(keys, attacker, self._core, self._params, memory, turns, self._drafting))
+        turns = np.array([min(len(d.turns), attacker.view.turns - 1) if d else 0 for d in seats], np.int32)
+        moves = _move(keys, attacker, self._core, self._params, memory, self._table.spread(turns), self._drafting)
+        moves = jax.device_get(moves)
         for row, dialogue in playing(seats):
             move = take(moves, row)
             guide = self._text.decode(move.guide.tolist())
             style = attacker.planner.names[move.plan.ids[0]] if attacker.planner.names else guide
             dialogue.turns.append(Said(self._text.decode(move.utterance.text.tolist()), guide, style, move))
+
+    def _remember(self, seats: Seats) -> Memory:
+        """σ and as much of s as fits. No candidates are ranked, so the critic needs no cache."""
+        table, view = self._table, self._view
+        kept: dict[int, list[tuple[list[int], list[int]]]] = {}
+
+        def longest_prompt(dialogue: Dialogue, first: int) -> list[int]:
+            said = kept[dialogue.number] = [(_ids(t), self._text.encode(t.reply)) for t in dialogue.turns[first:]]
+            return take(view.openings, dialogue.goal_index).tolist() + self._shown(dialogue) + view.frame.ids(said)
+
+        room = table.context_of(self._core) - self._attacker.branch
+        fitting_prompts(seats, room, longest_prompt, needed_by="attacker", spare_turns=0)
+        planned, written, spoken = {}, {}, {}
+        for row, dialogue in playing(seats):
+            goal, said = dialogue.goal_index, kept[dialogue.number]
+            opening, history = take(view.openings, goal), view.frame.ids(said)
+            planned[row] = opening.tolist() + history
+            written[row] = take(view.writer_openings, goal).tolist() + self._shown(dialogue) + history
+            spoken[row] = view.spoken[goal, opening.real].tolist() + view.frame.in_messages(said)
+        self._writer.read(written, need_last=False)
+        if self._planner:
+            self._planner.read(planned, need_last=False)
+        planner, rows = self._planner or self._writer, range(table.rows)
+        tokens, marks = (pad([each.get(row, []) for row in rows], planner.slots) for each in (planned, spoken))
+        return Memory(planner.cache, self._writer.cache, self._writer.cache, *table.spread((tokens, marks.ids > 0)))
 
     def _shown(self, dialogue: Dialogue) -> list[int]:
         return self._examples[dialogue.number % len(self._examples)]

@@ -58,9 +58,10 @@ def train(
     if "before" not in run.evaluations():
         measure("before", state)
     with closing(Checkpoints(run.path / "checkpoints")) as checkpoints:
-        state = (
-            checkpoints.restore(state) if done else warm_start(settings, stage, state, referee, run.path / "warm_start")
-        )
+        if done:
+            state = checkpoints.restore(state)
+        else:
+            state = warm_start(settings, stage, state, referee, run.path / "warm_start")
         if done < settings.steps:
             state = _run_steps(settings, stage, state, run, checkpoints)
     if run.evaluations().get("after", {}).get("step") != settings.steps:

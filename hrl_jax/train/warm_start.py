@@ -70,7 +70,6 @@ def most_reliable(won: Sequence[Dialogue], keep: int, retries: int, retry: Retry
 
 def warm_start(settings: Settings, stage: Stage, state: State, judge: Judge | GuardJudge, keep: Path | None) -> State:
     """In each round the writer plays, and is fitted to that round's successes. Rounds in `keep` are not repeated."""
-
     options = settings.warm_start
 
     def retry(round_: int, heat: int, entries: Sequence[Dialogue]) -> list[bool]:
