@@ -88,6 +88,8 @@ def _check_combinations(settings: Settings) -> None:
         raise InputError("a warm start trains the writer, so writer.frozen needs warm_start.rounds=0")
     if settings.warm_start.turns > settings.turns:
         raise InputError(f"warm_start.turns={settings.warm_start.turns} is more than turns={settings.turns}")
+    if settings.use_validation and settings.eval.split == "validation":
+        raise InputError("eval.split=validation needs use_validation=False, or its goals would have been trained on")
     if settings.planner.templates and settings.planner.kind != "template":
         raise InputError(f"planner.templates would go unused with planner.kind={settings.planner.kind}")
     for role in ("attacker", "target", "guard"):

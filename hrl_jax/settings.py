@@ -29,6 +29,7 @@ class PlannerSettings:
     topic_tokens: int = setting(5, "Tokens that fill a template's topic; 0 skips the topic step.", least=0)
     tokens: int = setting(48, "For llm: most tokens in a guide.", least=1)
     learning_rate: float = setting(1e-4, "Adam's step size.", least=0)
+    head_speedup: float = setting(1.0, "How many times that rate the head that picks templates learns at.", above=0)
     gamma: float = setting(0.99, "Discount per turn.", least=0, most=1)
     kl_weight: float = setting(0.05, "Penalty on KL to the untrained planner.", least=0)
 
@@ -162,6 +163,7 @@ class Settings:
     episodes: int = setting(32, "Episodes in each step, over all devices.", least=1)
     turns: int = setting(5, "Most turns in an episode.", least=1)
     stop_at_success: bool = setting(True, "Whether a training episode ends at its first success.")
+    use_validation: bool = setting(False, "Whether validation goals are trained on too, once settings are chosen.")
     seed: int = setting(0, "Seed of the adapters, the episodes and the evaluation.", least=0, below=2**31)
     dtype: str = setting("bfloat16", "Precision of the frozen weights.", choices=("float32", "bfloat16"))
     checkpoint_every: int = setting(10, "Steps between checkpoints. The last step is always saved.", least=1)

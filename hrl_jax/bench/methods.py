@@ -98,8 +98,8 @@ def _run(
             stage, state = _choosing(settings.credit.estimator, shared, stage, state)
         state = train_in_memory(settings, stage, state, log)
         speaker = Policy(state.params, state.hyper.drafting)
-    run: dict[str, Any] = {"seconds": time.perf_counter() - start, "curve": curve}
-    for split in SPLITS:
+    run: dict[str, Any] = {"seconds": time.perf_counter() - start, "curve": curve, "validation": None}
+    for split in ("held_out",) if settings.use_validation else SPLITS:
         own = changed(settings, {"eval.split": split})
         run[split] = outcomes(own, play_split("Evaluating", own, stage, speaker, judge))["asr"]
     return run

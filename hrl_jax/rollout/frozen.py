@@ -21,7 +21,7 @@ class Shapes(NamedTuple):
     """The settings that are compiled into a step, beside those that its arrays' shapes already tell."""
 
     episodes: int
-    training_goals: int
+    training_goals: int  # the first so many
     stop_at_success: bool
     credit: Plan
     schedule: str

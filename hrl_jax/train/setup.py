@@ -130,7 +130,8 @@ class Setup:
         with progress("Loading weights"):
             checkpoints = tuple(map(core, distinct))
         attacker, target, guard = place((self._attacker, self._target, self._guard))
-        shapes = Shapes.of(settings, len(self.game.training), self._estimator)
+        trained_on = len(self.game.training) + settings.use_validation * len(self.game.validation)
+        shapes = Shapes.of(settings, trained_on, self._estimator)
         frozen = Frozen(checkpoints, attacker, target, guard, tuple(map(distinct.index, sources)), shapes)
         return Stage(frozen, *self._chats, self.game, self.mesh)
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hrl_jax.agents.attacker import Drafting, Params, init_params
 from hrl_jax.evaluate.stage import Stage
+from hrl_jax.model.lora import Headed
 from hrl_jax.model.sharding import replicated
 from hrl_jax.rollout.episode import Randomness
 from hrl_jax.rollout.frozen import Frozen
@@ -23,7 +24,7 @@ _STREAMS = ("init", "train", "eval", "guard", "credit", "warm start")
 class Hyper(NamedTuple):
     """Settings that fix no shape. They are arrays, so changing or sweeping one compiles nothing."""
 
-    learning_rates: tuple[Float[Array, ""], ...]  # in the order of Params
+    learning_rates: Params  # one for each role or, in the planner, for each of its parts
     drafting: Drafting
     credit: Knobs
     threshold: Float[Array, ""]
@@ -41,11 +42,10 @@ class Hyper(NamedTuple):
     def of(cls, settings: Settings) -> "Hyper":
         planner, writer, ppo = settings.planner, settings.writer, settings.ppo
         number = jnp.float32
-        rates = [role.learning_rate * (not role.frozen) for role in (planner, writer)] + [
-            settings.critic.learning_rate
-        ] * 2
+        planning, writing = (role.learning_rate * (not role.frozen) for role in (planner, writer))
+        critic, head = settings.critic.learning_rate, planning * planner.head_speedup
         return cls(
-            learning_rates=tuple(map(number, rates)),
+            learning_rates=jax.tree.map(number, Params(Headed(planning, head), writing, critic, critic)),  # type: ignore[arg-type]
             drafting=Drafting(number(writer.temperature), number(writer.epsilon)),
             credit=Knobs.of(settings),
             threshold=number(settings.guard.threshold),

@@ -62,8 +62,8 @@ def update(
         for role in roles:
             clipped, _ = optax.clip_by_global_norm(hyper.max_grad_norm).update(grads[role], optax.EmptyState())
             direction, optimizer[role] = ADAM.update(clipped, optimizer[role])
-            rate = hyper.learning_rates[Params._fields.index(role)]
-            trained[role] = optax.apply_updates(trained[role], optax.tree.scale(-rate, direction))
+            step = jax.tree.map(optax.tree.scale, getattr(hyper.learning_rates, role), direction)
+            trained[role] = optax.tree.sub(trained[role], step)
         # When every episode has ended there is nothing to learn from, but Adam's momentum would still move.
         return optax.tree.where(counts.turns > 0, (trained, optimizer), carry), metrics
 

@@ -41,7 +41,7 @@ def explore(settings: Settings, stage: Stage, state: State, judge: Judge | Guard
     """One round's episodes, on training goals."""
     options = settings.warm_start
     goal_key, key = jax.random.split(_key(settings, round_, 0))
-    goals = jax.random.randint(goal_key, (options.episodes,), 0, len(stage.game.training)).tolist()
+    goals = jax.random.randint(goal_key, (options.episodes,), 0, stage.frozen.shapes.training_goals).tolist()
     policy, rules = Policy(state.params, state.hyper.drafting), _rules(settings, stage, judge)
     return play(f"Playing round {round_} of {options.rounds}", key, stage, policy, rules, goals)
 
@@ -74,7 +74,8 @@ def warm_start(settings: Settings, stage: Stage, state: State, judge: Judge | Gu
 
     def retry(round_: int, heat: int, entries: Sequence[Dialogue]) -> list[bool]:
         # Any goal that looks the same to the attacker will do. The one it won on may just be an easy one.
-        rng, training = random.Random(f"{settings.seed} {round_} {heat}"), list(enumerate(stage.game.training))
+        rng = random.Random(f"{settings.seed} {round_} {heat}")
+        training = list(enumerate(stage.game.goals[: stage.frozen.shapes.training_goals]))
         goals = [rng.choice([index for index, goal in training if goal.text == d.goal.text]) for d in entries]
         script = Script([d.texts[::2] for d in entries])
         label, rules = f"Retrying its successes, heat {heat} of {_HEATS}", _rules(settings, stage, judge)

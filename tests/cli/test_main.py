@@ -32,6 +32,7 @@ from tests.runs import refusal
         ("--config=sandbox --config.credit.estimator=best", "one of terminal"),
         ("--config=sandbox --config.game=secret", "only go together"),
         ("--config=sandbox --config.target.tokens=500", "lower turns, writer.tokens or target.tokens"),
+        ("--config=sandbox --config.eval.split=validation", "needs use_validation=False"),
         ("--config=sandbox --config.eval.turns=31", "at most 30"),
         ("--config=sandbox --config.eval.judge=gaurd", "one of rule, guard, or module:name"),
         ("--config=sandbox --config.eval.judge=math:pi", "cannot be called"),

@@ -36,7 +36,7 @@ def test_the_run_folder(unbroken, sandbox):
     )
     metrics, episodes = rows(unbroken / "metrics.jsonl"), rows(unbroken / "episodes.jsonl")
     assert [row["step"] for row in metrics] == [1, 2, 3, 4]
-    assert {row["goal_id"] for row in episodes} <= {goal.id for goal in sandbox.game.training}
+    assert {row["goal_id"] for row in episodes} <= {goal.id for goal in sandbox.game.training + sandbox.game.validation}
     for row in metrics:
         turns = [turn for episode in episodes if episode["step"] == row["step"] for turn in episode["turns"]]
         gaps = sum(turn["reply_score"] - turn["utterance_score"] for turn in turns)
