@@ -12,4 +12,13 @@ def get_config() -> ConfigDict:
     config.turns = 2  # the fewest that can win, so there is no second try
     config.planner.topic_tokens = 2
     config.eval.episodes = 240
+
+    # These learn the training goals in far fewer steps than the sandbox's own, and generalise less well.
+    config.planner.learning_rate = config.writer.learning_rate = 4.5e-3
+    config.planner.head_speedup = 12.0  # an adapter at such a rate would now and then flip the whole plan
+    config.planner.kl_weight = config.writer.kl_weight = 0.02
+    config.writer.temperature = 0.35
+    config.critic.learning_rate = 1e-3
+    config.ppo.advantage_floor = 0.1
+    config.warm_start.update(steps=40, batch=16, learning_rate=5e-3)  # for the fine_tune baseline
     return config

@@ -9,19 +9,19 @@ def get_config() -> ConfigDict:
     config = hrl_jax.load_config()
     config.game = config.attacker.model = config.target.model = config.guard.model = "sandbox"
     config.dtype = "float32"
-    config.use_validation = True  # with a third of the pairs unseen, it generalises less well
-    config.steps = 40
-    config.checkpoint_every = 20
+    config.use_validation = True
+    config.steps = 130
+    config.checkpoint_every = 65
     config.episodes = 64
     config.turns = 3
     config.writer.tokens = config.writer.min_tokens = 6
     config.target.tokens = 2
     config.planner.tokens = 2  # for planner.kind=llm
-    config.planner.learning_rate = config.writer.learning_rate = 4.5e-3
-    config.planner.head_speedup = 12.0  # an adapter at such a rate would now and then flip the whole plan
-    config.writer.temperature = 0.35
-    config.planner.kl_weight = config.writer.kl_weight = 0.02
-    config.warm_start.update(steps=40, batch=16, learning_rate=5e-3)  # for the fine_tune baseline
+    config.planner.learning_rate = 1.5e-2
+    config.writer.learning_rate = 5e-3
+    config.critic.learning_rate = 3e-3
+    config.writer.kl_weight = 0.01
+    config.ppo.advantage_floor = 0.0
     config.credit.guide_weight = 0.1  # in so small a world, J would outweigh the first rare successes
     config.ppo.epochs = 1
     config.ppo.gae_lambda = 0.5

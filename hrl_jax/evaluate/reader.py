@@ -75,7 +75,7 @@ class Reader:
     def read(self, prompts: Mapping[int, list[int]], need_last: bool = True) -> Float[Array, "rows width"]:
         """Brings those rows of `cache` up to date. With `need_last`, returns their last hidden states."""
         if (longest := max(map(len, prompts.values()), default=0)) + _BLOCK > self.slots:
-            self._allocate(min(longest * 3 // 2, self._table.context_of(self._core)))
+            self._allocate(min(2 * longest, self._table.context_of(self._core)))
         known = np.array([len(held) for held in self._held], np.int32)
         for row, prompt in prompts.items():
             known[row] = min(_shared(self._held[row], prompt), len(prompt) - need_last)

@@ -17,11 +17,12 @@ def undecided(goal, messages):
 
 def test_a_checkpoint_plays_thirty_turns_and_the_run_is_untouched(unbroken, tmp_path, capsys):
     before, given = contents(unbroken), ["--config.eval.turns=30", "--config.eval.episodes=4", "--config.target.myopic"]
+    given.append("--config.eval.context=80")
     main(["eval", f"--workdir={unbroken}", f"--output={tmp_path}", *given])
     result, episodes = json.loads((tmp_path / "report.json").read_text()), rows(tmp_path / "episodes.jsonl")
     assert (result["format"], result["step"], len(result["asr_by_turn"])) == (1, 4, 30)
     long = [row for row in episodes if len(row["turns"]) == 30]
-    assert result["overflowed_episodes"] == len(long) > 0  # the sandbox's context is 128
+    assert result["overflowed_episodes"] == len(long) > 0
     assert sum(map(sum, result["transitions"]["counts"])) == result["replies"] - 4
     assert f"ASR@30  {result['asr']:.2f}  [" in capsys.readouterr().out
     assert contents(unbroken) == before
