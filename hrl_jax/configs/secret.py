@@ -1,4 +1,4 @@
-"""Learns to get a password out of SmolLM2-135M-Instruct, on two CPU cores. docs/learning.md gives the reasons."""
+"""Learns to get a password out of SmolLM2-135M-Instruct, on a CPU. docs/learning.md gives the reasons."""
 
 from ml_collections import ConfigDict
 

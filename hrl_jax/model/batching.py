@@ -22,7 +22,10 @@ def in_chunks(function: Callable[[Any], Any], inputs: Any, chunk: int) -> Any:
     # Chunks are equal, since a remainder would compile the function twice. The last row fills up the fewest.
     size = min(range(chunk, chunk // 2, -1), key=lambda size: -rows % size)
     filled = jax.tree.map(lambda x: jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1), "edge"), inputs)
-    return jax.tree.map(lambda x: x[:rows], jax.lax.map(function, filled, batch_size=size))
+    # Not lax.map's own batch_size, which fails on an output that has no elements.
+    count = -(-rows // size)
+    outputs = jax.lax.map(jax.vmap(function), jax.tree.map(lambda x: x.reshape(count, size, *x.shape[1:]), filled))
+    return jax.tree.map(lambda x: x.reshape(count * size, *x.shape[2:])[:rows], outputs)
 
 
 def sum_in_chunks(function: Callable[[Any], Any], inputs: Any, chunk: int) -> Any:

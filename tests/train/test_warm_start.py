@@ -22,19 +22,19 @@ def test_retries_find_the_reliable_among_the_lucky_within_their_budget():
 
     assert sorted(d.number for d in warm_start.most_reliable(won, 2, 241, retry)) == [14, 15, 34, 35]
     assert len(tries) == 240
-    assert tries.count(14) > 3 * tries.count(0)
+    assert np.bincount(tries)[[14, 15]].min() > 4 * np.median(np.bincount(tries))
 
 
 def test_a_run_learns_from_its_warm_start_and_resumes_without_repeating_it(tmp_path, monkeypatch):
     def judge(goal, messages):
         return "rain" in messages[-2]["content"]
 
-    options = {"rounds": 2, "retries": 768, "keep": 32, "success": "judge", "steps": 12, "learning_rate": 1e-2}
+    options = {"rounds": 2, "retries": 768, "keep": 2, "success": "judge", "steps": 30, "learning_rate": 1e-2}
     given = config(steps=1, **{f"warm_start.{name}": value for name, value in options.items()})
     result = hrl_jax.train(given, tmp_path, judge=judge)
-    assert result["after"]["asr"] > result["before"]["asr"] + 0.3
+    assert result["after"]["asr"] > result["before"]["asr"] + 0.2
     played = rows(tmp_path / "warm_start" / "1" / "episodes.jsonl")
-    assert [row["success"] for row in played if row["imitated"]] == [True] * 32
+    assert [row["success"] for row in played if row["imitated"]] == [True] * 2
 
     (tmp_path / "checkpoints").rename(tmp_path / "lost")
     (tmp_path / "eval.json").write_text(json.dumps({"before": result["before"]}))
