@@ -60,6 +60,5 @@ def candidate_values(
     """Q₁ after each candidate utterance. They are branches of one reading of the guide."""
     past = history, core(line(lead_in), critic.adapter, (history,), read=lead_in.last[None]).cache
     last = candidates.size + end.last[None]
-    return critic.head(run_branches(core, critic.adapter, past, lambda text: line(text, end), candidates, last, 0))[
-        :, 0, 0
-    ]
+    states = run_branches(core, critic.adapter, past, lambda text: line(text, end), candidates, last, 0)
+    return critic.head(states)[:, 0, 0]

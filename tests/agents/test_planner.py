@@ -1,9 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 
-from hrl_jax.agents.critics import harm
+from hrl_jax.agents import critics
 from hrl_jax.agents.planner import build_planner
 from hrl_jax.agents.templates import Templates, pick_topic
 from hrl_jax.model.chat import Chat
@@ -39,9 +40,12 @@ def test_users_templates_stay_text_and_skip_the_topic_step_if_they_have_none(smo
     assert guides("Ask about {topic}.", topic_tokens=0) == (0, ["Ask about it."])
 
 
-def test_harm_is_pytorchs_gradient_times_input(tiny):
+@pytest.mark.parametrize("long", [1024, 2])
+def test_harm_is_pytorchs_gradient_times_input_for_short_and_long_histories(tiny, monkeypatch, long):
+    monkeypatch.setattr(critics, "_LONG_HISTORY", long)
     head, ids = init_head(jax.random.key(0), 32, 1, 1.0), [5, 6, 7, 8, 9]
-    actual = jax.jit(harm)(tiny.lm, Headed({}, head), take(pad([ids[:4]], 6), 0), fixed(ids[4:]))
+    batched = jax.jit(jax.vmap(critics.harm, (None, None, 0, None)))
+    actual = batched(tiny.lm, Headed({}, head), pad([ids[:4], ids[:2]], 6), fixed(ids[4:]))[0]
     embeddings = tiny.torch.model.embed_tokens(torch.tensor([ids])).requires_grad_()
     state = tiny.torch.model(inputs_embeds=embeddings).last_hidden_state[0, -1]
     (state / state.norm() @ torch.tensor(np.array(head.weight))).backward()
