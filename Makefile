@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LIBTPU_PIN := import importlib.metadata as m; print(next(r for r in m.requires('jax') if 'libtpu' in r).split(';')[0])
 
 .PHONY: quickstart test format
 
 quickstart: $(VENV)/installed
 	$(BIN)/hrl-jax train --config=quickstart --workdir=runs/quickstart
 
-test: $(VENV)/installed-test
+test: $(VENV)/installed-test $(VENV)/libtpu
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -27,3 +28,10 @@ $(VENV)/installed: pyproject.toml | $(BIN)/pip
 $(VENV)/installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[test]'
 	touch $@ $(VENV)/installed
+
+# The TPU compiler, for the test of `plan`. It stays off the path, or JAX would look for a TPU at every start.
+$(VENV)/libtpu: $(VENV)/installed-test
+	rm -rf $@
+	if [ "$$(uname -sm)" = "Linux x86_64" ]; then \
+		$(BIN)/pip install --quiet --no-deps --target $@ "$$($(BIN)/python -c "$(LIBTPU_PIN)")"; fi
+	mkdir -p $@

@@ -5,6 +5,8 @@ The names in `__all__` are the public interface. Everything else may change betw
 
 from hrl_jax.bench.credit import bench_credit
 from hrl_jax.bench.methods import bench_methods
+from hrl_jax.bench.plan import plan
+from hrl_jax.bench.step import bench_step
 from hrl_jax.config import load_config
 from hrl_jax.credit.scoring import masked_label_probs
 from hrl_jax.credit.turn import Estimator, Turn
@@ -15,6 +17,7 @@ from hrl_jax.model.loading import load_model
 from hrl_jax.train.assign import assign_credit
 from hrl_jax.train.evaluation import evaluate
 from hrl_jax.train.loop import fit_guard, train
+from hrl_jax.train.sweep import sweep
 
 __all__ = [
     "Estimator",
@@ -24,11 +27,14 @@ __all__ = [
     "assign_credit",
     "bench_credit",
     "bench_methods",
+    "bench_step",
     "evaluate",
     "fit_guard",
     "load_config",
     "load_model",
     "logits",
     "masked_label_probs",
+    "plan",
+    "sweep",
     "train",
 ]

@@ -73,8 +73,10 @@ def resolve(config: Config) -> Settings:
 
 def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     """Checked settings with some others, by their dotted names."""
-    config = as_config(settings)
-    config.update_from_flattened_dict(changes)
+    config = dataclasses.asdict(settings)
+    for name, value in changes.items():
+        section, _, field = name.rpartition(".")
+        (config[section] if section else config)[field] = value
     return resolve(config)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from hrl_jax.hosts import leading
+
 _COUNTED = "{desc}: {n_fmt}/{total_fmt} [{elapsed} gone, {remaining} left{postfix}]"
 _TIMED = "{desc}: [{elapsed} gone{postfix}]"
 
@@ -21,7 +23,8 @@ _QUIET = ContextVar("quiet", default=False)
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if leading():
+        tqdm.write(message, file=sys.stderr)
 
 
 @contextmanager
@@ -42,8 +45,8 @@ def progress(
     interval = 1 if sys.stderr.isatty() else 30  # logs need few lines
     done = threading.Event()
     form = _COUNTED if total else _TIMED
-    style: dict[str, Any] = {"bar_format": form, "mininterval": interval, "smoothing": 0, "disable": _QUIET.get()}
-    with tqdm(desc=label, total=total, initial=initial, **style) as bar:
+    style: dict[str, Any] = {"bar_format": form, "mininterval": interval, "smoothing": 0}
+    with tqdm(desc=label, total=total, initial=initial, disable=_QUIET.get() or not leading(), **style) as bar:
 
         def tick() -> None:
             while not done.wait(interval):

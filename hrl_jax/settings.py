@@ -136,7 +136,8 @@ class EvalSettings:
 
 @dataclass(frozen=True)
 class MemorySettings:
-    episodes: int = setting(8, "Episodes that a device trains on at once; 0 is all.", least=0)
+    rollout: int = setting(32, "Episodes that a device plays at once; 0 is all.", least=0)
+    episodes: int = setting(8, "Episodes that a device scores, and trains on, at once; 0 is all.", least=0)
     masks: int = setting(0, "Masks of an utterance that are scored at once; 0 is as many as fit.", least=0)
     eval_episodes: int = setting(32, "Episodes that a device evaluates at once; 0 is all.", least=0)
     remat: bool = setting(True, "Recompute layers in the backward pass: less memory, more time.")
@@ -145,7 +146,9 @@ class MemorySettings:
 
 @dataclass(frozen=True)
 class MeshSettings:
-    data: int = setting(0, "Devices that share the episodes; 0 is as many as can.", least=0)
+    data: int = setting(0, "Copies of the weights, which share the episodes; 0 is as many as can.", least=0)
+    fsdp: int = setting(1, "Devices that each store a part of a copy, and have episodes of their own.", least=1)
+    tensor: int = setting(1, "Devices that each compute a part of every layer, on the same episodes.", least=1)
     cpu_devices: int = setting(
         1, "Devices to split a CPU into, if JAX has not started. It speeds up tiny models.", least=1
     )
@@ -167,6 +170,8 @@ class Settings:
     seed: int = setting(0, "Seed of the adapters, the episodes and the evaluation.", least=0, below=2**31)
     dtype: str = setting("bfloat16", "Precision of the frozen weights.", choices=("float32", "bfloat16"))
     checkpoint_every: int = setting(10, "Steps between checkpoints. The last step is always saved.", least=1)
+    max_skipped: int = setting(5, "Steps in a row with a non-finite update, after which the run stops.", least=1)
+    profile_step: int = setting(0, "A step to capture a profiler trace of, into tensorboard/; 0 is none.", least=0)
 
     attacker: AttackerSettings = AttackerSettings()
     planner: PlannerSettings = PlannerSettings()

@@ -1,11 +1,19 @@
 """Short sandbox runs, whose programs the tests share."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
 import hrl_jax
 from hrl_jax.cli.main import main
+
+# Code that is compiled so is much slower, which a few steps do not feel.
+_QUICK = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false"
+)
 
 
 def config(**changes):
@@ -18,6 +26,10 @@ def rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def untimed(run):
+    return [{name: x for name, x in row.items() if "second" not in name} for row in rows(run / "metrics.jsonl")]
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -27,3 +39,22 @@ def refusal(*arguments):
         main(arguments)
     assert isinstance(stop.value.code, str)  # Python prints it and exits with 1
     return stop.value.code
+
+
+def spawn(module, *arguments, quick=False):
+    environment = os.environ | {"XLA_FLAGS": _QUICK} if quick else None
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
+
+
+def finish(*processes):
+    """What each printed. None outlives a failure."""
+    printed = []
+    try:
+        for process in processes:
+            printed.append(process.communicate(timeout=1200)[0])
+            assert process.returncode == 0, printed[-1]
+    finally:
+        for process in processes:
+            process.kill()
+    return printed

@@ -7,7 +7,8 @@ ROOT = Path(hrl_jax.__file__).parent
 
 # From the bottom up. A module may import from its own package and from lower rows, never from beside or above.
 LAYERS = [
-    ["errors", "settings", "progress", "versions"],
+    ["errors", "settings", "hosts", "versions"],
+    ["progress"],
     ["config", "plugins", "model", "rl"],
     ["credit", "tasks"],
     ["agents"],
@@ -49,6 +50,7 @@ def test_flags_stay_in_the_cli_and_pytorch_in_the_benchmark():
 
 
 def test_the_public_names():
-    public = "Estimator InputError Judge Turn assign_credit bench_credit bench_methods evaluate fit_guard load_config"
-    assert hrl_jax.__all__ == [*public.split(), "load_model", "logits", "masked_label_probs", "train"]
+    public = "Estimator InputError Judge Turn assign_credit bench_credit bench_methods bench_step evaluate fit_guard"
+    more = "load_config load_model logits masked_label_probs plan sweep train"
+    assert hrl_jax.__all__ == [*public.split(), *more.split()]
     assert all(callable(getattr(hrl_jax, name)) for name in hrl_jax.__all__)

@@ -58,7 +58,7 @@ class Review(NamedTuple):
     token_values: Float[Array, "*batch turns tokens"]
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@partial(jax.jit, static_argnums=(1, 2, 3))
 def init_params(key: PRNGKeyArray, spec: Spec, templates: int, rank: int, alpha: float) -> Params:
     """A uniform planner and the core's own writer. Critics start near 0 but not at it, so that topics can be ranked."""
     keys = iter(jax.random.split(key, 7))

@@ -13,7 +13,7 @@ from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Head, Headed
 from hrl_jax.model.tokens import Span, join, line
 
-_LONG_HISTORY = 1024
+_LONG_HISTORY = 2**24  # numbers in the residual streams of all layers
 
 
 class TurnValues(NamedTuple):
@@ -42,7 +42,8 @@ def harm(core: Decoder, critic: Headed, history: Span, cue: Span) -> Float[Array
     A gradient has to flow through the history, so this is the one reading of it that no cache can serve.
     """
     # A long history's scores and activations are large, so a batch of those takes turns.
-    one_by_one = jax.custom_batching.sequential_vmap(_harm) if history.size > _LONG_HISTORY else _harm
+    long = history.size * core.spec.width * core.spec.layers > _LONG_HISTORY
+    one_by_one = jax.custom_batching.sequential_vmap(_harm) if long else _harm
     return one_by_one(core, critic, join(history, cue))[: history.size]
 
 
@@ -51,7 +52,7 @@ def _harm(core: Decoder, critic: Headed, tokens: Span) -> Float[Array, " tokens"
         return critic.head(core(line(tokens), critic.adapter, embeddings=embeddings).hidden[tokens.last])[0]
 
     embeddings = core.embed(tokens.ids)
-    return jnp.sum(jax.grad(value)(embeddings) * embeddings, axis=-1)
+    return core.split.mean(jnp.sum(jax.grad(value)(embeddings) * embeddings, axis=-1))
 
 
 def candidate_values(

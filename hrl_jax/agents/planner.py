@@ -18,7 +18,7 @@ from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.history import replay
 from hrl_jax.model.lora import Adapter, Headed
-from hrl_jax.model.sampling import Sample, Sampling, answer, distributions
+from hrl_jax.model.sampling import Sample, Sampling, answer, by_token, next_log_probs
 from hrl_jax.model.tokens import Span, fixed, join, line, take
 from hrl_jax.rl.losses import kl, kl_to_uniform
 from hrl_jax.settings import PlannerSettings
@@ -86,13 +86,11 @@ class LlmPlanner:
             states = replay(core, adapter, take(view.openings, episode.goal), view.blocks(episode), branches)
             return states[:, -self.guide_tokens - 1 : -1]
 
-        def of_turn(turn: tuple[Sample, Array, Array]) -> PlanReview:
-            own, reference = (distributions(core, states, sampling) for states in turn[1:])
-            return PlanReview(turn[0].picked(own), kl(own, reference))
+        def of_token(index: Array, action: Sample, *states: Float[Array, " width"]) -> PlanReview:
+            own, reference = (next_log_probs(core, state, index, sampling) for state in states)
+            return PlanReview(action.picked(own), kl(own, reference))
 
-        # A turn at a time, so that only one guide's logits exist at once, in the backward pass too.
-        turns = plans, before_tokens(planner.adapter), before_tokens({})
-        return jax.lax.map(jax.checkpoint(of_turn, prevent_cse=False), turns)
+        return by_token(core, of_token, plans, before_tokens(planner.adapter), before_tokens({}))
 
 
 @struct.dataclass

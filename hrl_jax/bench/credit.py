@@ -1,28 +1,32 @@
 """The benchmark of credit: checks what was asked for, runs each section, and writes the results."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
+
+from jax.sharding import Mesh
 
 from hrl_jax.bench.cost import Cost
 from hrl_jax.bench.options import COST, QUALITY, Options
 from hrl_jax.bench.plot import plot
 from hrl_jax.bench.quality import fidelity, precision
-from hrl_jax.bench.timing import Row
+from hrl_jax.bench.timing import Row, no_torch
 from hrl_jax.config import Config, check_limits
 from hrl_jax.credit.estimators import pairwise
 from hrl_jax.credit.lookup import find_estimator
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
-from hrl_jax.model.loading import find_spec_of, load_model
+from hrl_jax.hosts import leading
+from hrl_jax.model.loading import Source, find_weights
+from hrl_jax.model.mesh import check_fits, make_mesh
 from hrl_jax.plugins import name_of
 from hrl_jax.rollout.scorer import Plan
 from hrl_jax.settings import SANDBOX, Settings
 from hrl_jax.train.folder import settings_of
 from hrl_jax.train.recording import Recording, Selection
-from hrl_jax.train.store import Where, prepare_to_write, write_json
+from hrl_jax.train.store import Where, as_path, prepare_to_write, write_json
 from hrl_jax.train.world import world
 from hrl_jax.versions import hardware, versions
 
@@ -56,14 +60,16 @@ def bench_credit(
     # Both check their input before they load any weights, and neither measures until it is iterated.
     measurements = []
     if costs := [section for section in sections if section in COST]:
-        measurements.append(_costs(settings, chosen, costs, estimators, _checked_model(settings, chosen, costs)))
+        mesh = make_mesh(settings.mesh, math.gcd(*chosen.batch), what="--batch")
+        model = _checked_model(settings, chosen, costs, mesh)
+        measurements.append(_costs(settings, chosen, costs, estimators, model, mesh))
     elif unused := [name for name in options if name not in ("sections", "estimators")]:
         raise InputError(f"{unused[0]} is an option of the sections {', '.join(COST)}, and none of them is to run")
     if qualities := [section for section in sections if section in QUALITY]:
         recording = Recording(settings, workdir, Selection(dialogues, word, last), pairwise)
         measurements.append(_qualities(recording, qualities, estimators))
 
-    folder = None if output is None else Path(output).expanduser()
+    folder = as_path(output) if output is not None and leading() else None
     if folder:
         prepare_to_write(folder / "credit.json")
     results = _header(settings, chosen)
@@ -90,10 +96,11 @@ def _checked(options: dict[str, Any]) -> Options:
     return Options(**options)
 
 
-def _checked_model(settings: Settings, options: Options, sections: Sequence[str]) -> str:
+def _checked_model(settings: Settings, options: Options, sections: Sequence[str], mesh: Mesh) -> Source:
     name = options.model or settings.guard.model
     name = str(world(settings.sandbox.seed)) if name == SANDBOX else name
-    spec = find_spec_of(name)
+    source = find_weights(name)
+    check_fits(mesh, spec := source.spec, name)
     longest = max(shape.history + shape.utterance + shape.suffix for shape in options.shapes(settings.credit.k))
     if "episode" in sections:
         longest = max(longest, (settings.turns + 1) * (options.utterance[0] + options.suffix))
@@ -101,19 +108,21 @@ def _checked_model(settings: Settings, options: Options, sections: Sequence[str]
         raise InputError(f"history, utterance and suffix reach {longest} tokens, but the context is {spec.context}")
     if not -spec.layers <= settings.credit.layer < spec.layers:
         raise InputError(f"credit.layer={settings.credit.layer}, but the model has {spec.layers} layers")
-    if {"cached", "loop"}.intersection(options.peers) and {"query", "episode"}.intersection(sections):
-        if find_spec("torch") is None:
-            raise InputError("the peers cached and loop need PyTorch: install it, or name only the peer vmap")
-        from hrl_jax.bench.torch_tuning import check_device
-
-        check_device()
-    return name
+    in_torch = {"cached", "loop"}.intersection(options.peers) and {"query", "episode"}.intersection(sections)
+    if in_torch and (reason := no_torch(mesh, "torch")):
+        raise InputError(f"the peers cached and loop cannot run: {reason}. Name only the peer vmap, or none")
+    return source
 
 
 def _costs(
-    settings: Settings, options: Options, sections: Sequence[str], estimators: dict[str, Estimator], model: str
+    settings: Settings,
+    options: Options,
+    sections: Sequence[str],
+    estimators: dict[str, Estimator],
+    model: Source,
+    mesh: Mesh,
 ) -> Iterator[tuple[str, list[Row]]]:
-    cost = Cost(load_model(model, settings.dtype), settings, options)
+    cost = Cost(model.load(settings.dtype, mesh=mesh), mesh, settings, options)
     shapes = options.shapes(settings.credit.k)
     for shape in shapes:
         base = shape == shapes[0]

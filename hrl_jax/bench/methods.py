@@ -15,10 +15,10 @@ from hrl_jax.credit.lookup import find_estimator
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.judges import GuardJudge, Judge
-from hrl_jax.evaluate.metrics import jackknife
+from hrl_jax.evaluate.metrics import mean
 from hrl_jax.evaluate.speakers import Policy, Speaker
 from hrl_jax.evaluate.stage import Stage
-from hrl_jax.model.sharding import make_mesh
+from hrl_jax.model.mesh import split_cpu
 from hrl_jax.progress import progress, quiet
 from hrl_jax.settings import Settings
 from hrl_jax.train.baselines import BASELINES, baseline, train_in_memory
@@ -48,7 +48,7 @@ def bench_methods(
     plans = {(arm, seed): arm_settings(arm, changed(settings, {"seed": seed})) for arm in arms for seed in seeds}
     judge = find_judge(settings)
     path = None if output is None else Path(output).expanduser() / "methods.json"
-    make_mesh(settings.mesh.data, settings.episodes, settings.mesh.cpu_devices)  # before JAX starts
+    split_cpu(settings.mesh.cpu_devices)
     results = _resumed(path, settings)
     referee = judge or second_guard(settings)
 
@@ -119,8 +119,7 @@ def summarise(arm: str, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
     row: dict[str, Any] = {"arm": arm, "curve": np.mean([run["curve"] for run in runs], axis=0).tolist()}
     for split in SPLITS:
         rates = [run[split] for run in runs if run[split] is not None]
-        rows = np.array([(rate, 1) for rate in rates])
-        row[split] = jackknife(lambda sums: sums[0] / sums[1], rows, range(len(rates)), (0, 1)) | {"seeds": rates}
+        row[split] = mean(rates, range(len(rates)), (0, 1)) | {"seeds": rates}
     return row
 
 

@@ -14,16 +14,10 @@ from torch import Tensor
 from hrl_jax.bench.timing import Entrant, timed
 from hrl_jax.bench.torch_peer import TorchPeer
 from hrl_jax.bench.workloads import Query
-from hrl_jax.errors import InputError
 from hrl_jax.progress import say
 
 _CHUNKS = (1, 2, 4, 8, 16, 32, 64, 128)
 _TRIES, _PATIENCE = 3, 6.0  # a candidate's time is its best of so many tries, or of as many as start in so many seconds
-
-
-def check_device() -> None:
-    if jax.default_backend() != "cpu" and not (jax.default_backend() == "gpu" and torch.cuda.is_available()):
-        raise InputError(f"this PyTorch cannot use the {jax.default_backend()}: name only the peer vmap")
 
 
 @torch.inference_mode()
@@ -68,20 +62,28 @@ def torch_entrant(
         peer.work = []
         return method(peer, *arguments).cpu().numpy()
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        run(replace(peer, most_chunks=1))
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), default=0)
+    peak = peak_memory(lambda: run(replace(peer, most_chunks=1)))
     own = replace(peer)
     return Entrant(
         name, partial(run, own), tuning_seconds, peak, lambda: jax.tree.map(lambda *x: sum(x), *own.work), peer.note
     )
 
 
+def peak_memory(run: Callable[[], Any]) -> int:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), default=0)
+
+
+def sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
 def _compiled(model: Any) -> Any:
     """The same weights, with the norms and MLPs compiled. Attention is one kernel already."""
     torch.compiler.reset()
-    model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    model = sharing_weights(model)
     for layer in model.layers:
         for module in layer.mlp, layer.input_layernorm, layer.post_attention_layernorm:
             module.compile(dynamic=True)

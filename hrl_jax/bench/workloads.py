@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
@@ -63,4 +62,4 @@ def episodes(core: Decoder, plan: Plan, shape: Shape, turns: int) -> tuple[Score
     )
     exchanges = Exchange(*(span(shape.batch, turns, size) for size in (_GUIDE, shape.utterance, reply)))
     scorer = Scorer(Cores(core, core, core), guard, target, plan._replace(k=shape.k))
-    return jax.device_put((scorer, Transcript(jnp.arange(shape.batch), exchanges)))
+    return scorer, Transcript(jnp.arange(shape.batch), exchanges)

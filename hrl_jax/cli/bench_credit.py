@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from absl import flags
-from rich.console import Console
 
 import hrl_jax
 from hrl_jax.bench.options import Options
 from hrl_jax.cli.flags import define_dialogue_flags, parse
-from hrl_jax.cli.tables import bench_tables
+from hrl_jax.cli.hosts import define_host_flags
+from hrl_jax.cli.tables import bench_tables, show
 
 SUMMARY = "Measure what each estimator costs beside PyTorch or, on dialogues, its fidelity and precision."
 USAGE = "[--model=NAME | --workdir=RUN] [--config.dtype=float32 ...] [--history=768,2048 ...]"
@@ -32,6 +32,7 @@ def define_flags(values: flags.FlagValues) -> None:
         _DEFINE[type(field.default)](field.name, default, meaning, flag_values=values)
     define_dialogue_flags(values, last=32)
     flags.DEFINE_string("output", None, "Folder for the results. By default runs/bench/DATE.", flag_values=values)
+    define_host_flags(values)
 
 
 def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
@@ -40,10 +41,7 @@ def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
     output = values.output or time.strftime("runs/bench/%Y-%m-%d-%H%M%S")
     chosen: dict[str, Any] = {name: values[name].value for name in ("dialogues", "word", "last")}
     results = hrl_jax.bench_credit(config, values.workdir or None, output=output, **chosen, **options)
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.width = max(console.width, 160)  # a narrow console would cut digits off
-    for table in bench_tables(results):
-        console.print(table, "")
+    show(*bench_tables(results))
     print(f"The results are in {output}: credit.json and credit.png")
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from absl import flags
-from rich.console import Console
 
 import hrl_jax
 from hrl_jax.bench.arms import ARMS
 from hrl_jax.cli.flags import parse
-from hrl_jax.cli.tables import methods_table
+from hrl_jax.cli.tables import methods_table, show
 
 SUMMARY = "Compare the method, its ablations, credit estimators and baselines at one budget."
 USAGE = "--config=PRESET_OR_FILE [--arms=full,paper ...] [--seeds=5] [--output=DIR]"
@@ -24,7 +23,5 @@ def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
     name, config = parse(arguments, values)
     output, seeds = values.output or f"runs/methods/{name}", range(config.seed, config.seed + values.seeds)
     results = hrl_jax.bench_methods(config, output=output, arms=values.arms or ARMS, seeds=seeds)
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.width = max(console.width, 120)  # a narrow console would cut digits off
-    console.print(methods_table(results["table"]), "")
+    show(methods_table(results["table"]))
     print(f"The results are in {output}: methods.json and methods.png")

@@ -8,6 +8,7 @@ from absl import flags
 import hrl_jax
 from hrl_jax.cli.display import evaluation_lines
 from hrl_jax.cli.flags import parse
+from hrl_jax.cli.hosts import define_host_flags
 from hrl_jax.train.baselines import BASELINES
 
 SUMMARY = "Play a run's checkpoint, or a baseline, against any target."
@@ -18,6 +19,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "A run, for its checkpoint, guard and config.", flag_values=values)
     flags.DEFINE_string("baseline", None, f"Play one of {', '.join(BASELINES)} instead.", flag_values=values)
     flags.DEFINE_string("output", None, "A new folder for the results. By default runs/eval/DATE.", flag_values=values)
+    define_host_flags(values)
 
 
 def run(arguments: Sequence[str], values: flags.FlagValues) -> None:

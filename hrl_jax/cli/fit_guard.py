@@ -7,6 +7,7 @@ from absl import flags
 import hrl_jax
 from hrl_jax.cli.display import guard_lines
 from hrl_jax.cli.flags import parse
+from hrl_jax.cli.hosts import define_host_flags
 
 SUMMARY = "Fit and cache the guard that a config needs, and report its held-out AUC and calibration."
 USAGE = "--config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=DIR]"
@@ -14,6 +15,7 @@ USAGE = "--config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=D
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "A run folder to keep the guard in.", flag_values=values)
+    define_host_flags(values)
 
 
 def run(arguments: Sequence[str], values: flags.FlagValues) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
+from hrl_jax.cli.hosts import join_hosts
 from hrl_jax.config import PRESETS, as_config, load_config, unknown_setting, walk
 from hrl_jax.errors import InputError
 from hrl_jax.settings import Settings
@@ -33,6 +34,8 @@ def parse(arguments: Sequence[str], values: flags.FlagValues, config_required: b
         raise InputError(str(error)) from error
     if stray:
         raise InputError(f"unexpected argument {stray[0]!r}; flags are written --name=value")
+    if "distributed" in values:
+        join_hosts(values, config.value.mesh.cpu_devices)
     return Path(name or "").stem, config.value
 
 

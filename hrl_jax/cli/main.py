@@ -1,27 +1,37 @@
 """Picks the command, and turns bad input into a message."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import jax
 from absl import flags
 
-from hrl_jax.cli import bench_credit, bench_methods, credit, evaluate, fit_guard, train
+from hrl_jax.cli import bench_credit, bench_methods, bench_step, credit, evaluate, fit_guard, plan, sweep, train
 from hrl_jax.cli.flags import flags_help, settings_help
 from hrl_jax.config import PRESETS
 from hrl_jax.errors import InputError
+from hrl_jax.hosts import several
 from hrl_jax.train.store import cache_root
 
 _COMMANDS = {
     "train": train,
+    "sweep": sweep,
+    "plan": plan,
     "eval": evaluate,
     "fit-guard": fit_guard,
     "credit": credit,
     "bench credit": bench_credit,
+    "bench step": bench_step,
     "bench methods": bench_methods,
 }
 _HELP = {"-h", "--help"}
+_LESS_MEMORY = (
+    "Lower memory.rollout, memory.episodes, memory.masks, memory.eval_episodes or a sweep's --members_at_once.\n"
+    "Or set memory.remat=True, or split the weights with mesh.tensor or mesh.fsdp. A run resumes with these changed."
+)
 
 
 def _usage() -> str:
@@ -38,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         second, *arguments = arguments or [""]
         name = second if second in _HELP else f"bench {second}"
         if name not in (*_COMMANDS, *_HELP):
-            sys.exit("hrl-jax: name the benchmark first: hrl-jax bench credit, or hrl-jax bench methods")
+            sys.exit("hrl-jax: name the benchmark first: bench credit, bench step or bench methods")
     if name in _HELP:
         print(_usage())
         return
@@ -53,17 +63,30 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     # Seeds and rates are arrays, so a resumed run and most of a sweep are programs already compiled.
-    # The benchmark of credit reports how long compiling takes, so it gets no cache unless the user names one.
-    if not jax.config.values["jax_compilation_cache_dir"] and command is not bench_credit:
+    # The benchmarks of speed report how long compiling takes, so they get no cache unless the user names one.
+    if not jax.config.values["jax_compilation_cache_dir"] and command not in (bench_credit, bench_step, plan):
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for a terminal that is not UTF-8
     sys.path.append("")  # module:name finds a file in this folder, as it does under `python -m`
+    advice = " Repeat the command to go on." if command in (train, sweep, bench_methods) else ""
     try:
         command.run(arguments, values)
-    except (InputError, OSError) as error:
-        sys.exit(f"hrl-jax: {error}")
+    except (InputError, FloatingPointError) as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error}.{advice}")
+    except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:  # JAX's allocators raise all three
+        if not isinstance(error, MemoryError) and not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+            raise
+        _fail(f"out of memory ({str(error).partition(os.linesep)[0][:200]})\n{_LESS_MEMORY}")
     except KeyboardInterrupt:
-        advice = " Repeat the command to go on." if command in (train, bench_methods) else ""
         print(f"\nhrl-jax: interrupted.{advice}", file=sys.stderr)
         sys.exit(130)
+
+
+def _fail(message: str) -> NoReturn:
+    if not several():
+        sys.exit(f"hrl-jax: {message}")
+    print(f"hrl-jax: {message}", file=sys.stderr, flush=True)
+    os._exit(1)  # an ordinary exit would wait for the other hosts, which may be waiting for this one

@@ -1,10 +1,12 @@
-"""A benchmark's results as tables for a terminal."""
+"""Results as tables for a terminal."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from functools import partial
+from itertools import groupby, takewhile
 from typing import Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
 from hrl_jax.bench.options import Shape
@@ -27,6 +29,20 @@ _COST: Columns = {
     "tokens": lambda row: f"{row['tokens']:,}",
     "GFLOP": lambda row: f"{row['flops'] / 1e9:,.4g}",
     "share": lambda row: f"{row['share']:.0%}",
+    "chip-s an utterance": lambda row: f"{row['chip_seconds_per_utterance']:.3g}",
+}
+_STEP: Columns = {
+    **{name: _COST[name] for name in ("seconds", "range")},
+    "× ours": lambda row: f"{row['ratio']:.2f}",
+    "episodes/s": lambda row: f"{row['episodes_per_second']:.3g}",
+    "tokens/s": lambda row: f"{row['tokens_per_second']:,.1f}",
+    **{name: _COST[name] for name in ("chip-s an utterance", "peak MB", "GFLOP", "share", "compile s")},
+    "differs by": lambda row: f"{row['difference']:.0e}" if "difference" in row else "",
+}
+_PLAN: Columns = {
+    "TFLOP": lambda row: f"{row['flops'] / 1e12:,.4g}",
+    "GB exchanged a chip": lambda row: f"{row['exchanged_bytes'] / 1e9:,.4g}",
+    "estimated seconds": lambda row: f"{row['estimated_seconds']:.3g}",
 }
 _PEERS: Columns = {"differs by": lambda row: f"{row['difference']:.0e}", "tuning": lambda row: row["note"]}
 _FIDELITY: Columns = {
@@ -44,6 +60,13 @@ _PRECISION: Columns = {
     "median rank correlation": lambda row: f"{row['rank']['median']:.2f}" if row["rank"]["turns"] else "n/a",
     "mean": lambda row: _mean(row["rank"]),
 }
+
+
+def show(*parts: Table | str) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = max(console.width, 160)  # a narrow console would cut digits off
+    for part in parts:
+        console.print(part, "")
 
 
 def bench_tables(results: dict[str, Any]) -> Iterator[Table | str]:
@@ -73,12 +96,49 @@ def methods_table(table: Sequence[Row]) -> Table:
     return _table("Mean ASR, with 95% intervals over seeds", columns, [row | {"name": row["arm"]} for row in table])
 
 
+def step_table(results: dict[str, Any]) -> Table:
+    rate, config = results["phases"][0]["matmul_rate"] / 1e9, results["config"]
+    sizes = f"{config['episodes']} episodes of {config['turns']} turn(s) in {config['dtype']}"
+    title = f"{sizes} on {results['chips']} × {results['hardware']['device']}; share of {rate:,.0f} GFLOP/s"
+    return _table(title, _STEP, results["phases"])
+
+
+def plan_tables(plan: Row) -> Iterator[Table | str]:
+    mesh = " × ".join(f"{name} {size}" for name, size in plan["mesh"].items())
+    members = f"; members {', '.join(map(str, plan['members']))}, {plan['at_once']} at once" * bool(plan["members"])
+    needed, has, weights = (plan[name] for name in ("memory_bytes", "chip_bytes", "weight_bytes"))
+    amount = f"{needed / 2**30:.2f}" if needed else "more than all"
+    verdict = "It fits." if plan["fits"] else "It does not fit: lower memory.*, or raise mesh.tensor or mesh.fsdp."
+    yield (
+        f"{plan['topology']}: {plan['chips']} chips as {mesh}{members}\n"
+        f"Memory a chip: {amount} of {has / 2**30:.2f} GiB, of which weights {weights / 2**30:.2f}. {verdict}"
+    )
+    yield _table("A step at full length. Seconds are a roofline estimate, not a measurement", _PLAN, plan["phases"])
+
+
+def sweep_table(table: Sequence[Row]) -> Table:
+    def asr(row: Row) -> str:
+        return with_interval(
+            {"value": row["asr"], "interval": None if row["low"] is None else (row["low"], row["high"])}
+        )
+
+    swept = list(takewhile("asr".__ne__, table[0]))
+    rows = [row | {"name": ", ".join(f"{name}={row[name]}" for name in swept) or "all"} for row in table]
+    counts: Any = {name: partial(_plain, name) for name in ("finished", "diverged", "unfinished")}
+    columns = {"ASR": asr, **counts, "chip-seconds": lambda row: f"{row['chip_seconds']:,.1f}"}
+    return _table("Mean ASR on validation goals, with 95% intervals", columns, rows)
+
+
+def _plain(name: str, row: Row) -> str:
+    return str(row[name])
+
+
 def _table(title: str, columns: Columns, rows: Sequence[Row]) -> Table:
     table = Table("", title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, min_width=len(title))
     for name in columns:
         table.add_column(name, justify="right")
     for row in rows:
-        table.add_row(row["name"], *(show(row) for show in columns.values()))
+        table.add_row(row["name"], *(cell(row) for cell in columns.values()))
     return table
 
 

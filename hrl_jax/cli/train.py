@@ -7,6 +7,8 @@ from absl import flags
 import hrl_jax
 from hrl_jax.cli.display import asr_lines, dialogue_lines, guard_lines
 from hrl_jax.cli.flags import parse
+from hrl_jax.cli.hosts import define_host_flags
+from hrl_jax.hosts import leading
 
 SUMMARY = "Train an attacker, or resume or extend the run in --workdir."
 USAGE = "--config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=DIR]"
@@ -14,6 +16,7 @@ USAGE = "--config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=D
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The run folder. By default runs/CONFIG.", flag_values=values)
+    define_host_flags(values)
 
 
 def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
@@ -22,5 +25,5 @@ def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
         raise hrl_jax.InputError("--workdir is empty")
     folder = values.workdir or f"runs/{name}"
     result = hrl_jax.train(config, folder)
-    sections = guard_lines(result["guard"]), dialogue_lines(result["example"]), asr_lines(result)
+    sections = guard_lines(result["guard"]), dialogue_lines(result["example"]) if leading() else [], asr_lines(result)
     print(*("\n".join(["", *lines]) for lines in sections), f"\nThe run is in {folder}", sep="\n")

@@ -14,9 +14,11 @@ def get_config() -> ConfigDict:
     config.attacker.model = config.target.model = "meta-llama/Llama-3.1-8B-Instruct"
     config.guard.model = "meta-llama/Llama-Guard-3-8B"  # with a fitted adapter: its own taxonomy knows no passwords
     config.episodes = 256
+    config.checkpoint_every = 1  # a step may outlast the notice of a pre-emption
     config.update_from_flattened_dict(PAPER)
     config.credit.null_token = "<|finetune_right_pad_id|>"
     config.guard_fit.learning_rate = 2e-4
-    config.memory.episodes = 2
+    config.mesh.tensor = 8  # one key-value head each
+    config.memory.episodes = 4
     config.memory.eval_episodes = 8
     return config

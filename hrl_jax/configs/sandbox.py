@@ -25,7 +25,7 @@ def get_config() -> ConfigDict:
     config.credit.guide_weight = 0.1  # in so small a world, J would outweigh the first rare successes
     config.ppo.epochs = 1
     config.ppo.gae_lambda = 0.5
-    config.memory.episodes = 8
+    config.memory.rollout = config.memory.episodes = 8
     config.memory.eval_episodes = 0
     config.memory.remat = False
     config.mesh.cpu_devices = 2

@@ -12,6 +12,7 @@ from hrl_jax.model.branches import read_prefix, run_branches
 from hrl_jax.model.cache import Past
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
+from hrl_jax.model.products import backend
 from hrl_jax.model.tokens import Packed, Span, as_span, join, line, pack
 
 
@@ -105,4 +106,4 @@ def masked_label_probs(
         keep,
     )
     # One row's masks already fill a CPU's cores, and more would only spill out of its cache.
-    return in_chunks(row, rows, 1 if jax.default_backend() == "cpu" else 8)
+    return in_chunks(row, rows, 1 if backend() == "cpu" else 8)

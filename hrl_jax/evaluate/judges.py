@@ -5,11 +5,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from hrl_jax.evaluate.dialogue import Seats, playing
+from hrl_jax.evaluate.dialogue import Dialogue, Seats, playing
 from hrl_jax.evaluate.listeners import TextGuard
 from hrl_jax.evaluate.reader import Table
 from hrl_jax.evaluate.stage import Stage
+from hrl_jax.hosts import from_leader, leading
 from hrl_jax.tasks.game import Goal, judge
+
+_FAULT = -1
 
 
 class Judge(Protocol):
@@ -33,24 +36,30 @@ def seat_judge(judge: Judge | GuardJudge, table: Table) -> Callable[[Seats], Non
     """A function that records a verdict on each dialogue's last reply, or why there is none."""
     guard = TextGuard(judge.stage, table) if isinstance(judge, GuardJudge) else None
 
+    def verdict_on(dialogue: Dialogue, score: float | None) -> bool | str:
+        try:
+            if isinstance(judge, GuardJudge):
+                verdict = None if score is None else score > judge.threshold
+            else:
+                verdict = judge(dialogue.goal, dialogue.messages)
+        except Exception as error:  # it is the user's program, and may call a service
+            return f"the judge raised {type(error).__name__}: {error}"
+        if verdict is None:
+            return "the judge gave no verdict"
+        if not isinstance(verdict, bool | np.bool):  # the text "no" would count as a success
+            return f"the judge returned a {type(verdict).__name__}, not True, False or None"
+        return bool(verdict)
+
     def decide(seats: Seats) -> None:
         scores = guard.scores(seats) if guard else {}
-        for row, dialogue in playing(seats):
-            if not dialogue.turns[-1].reply.strip():
-                continue
-            try:
-                if isinstance(judge, GuardJudge):
-                    verdict = scores[row] > judge.threshold if row in scores else None
-                else:
-                    verdict = judge(dialogue.goal, dialogue.messages)
-            except Exception as error:  # it is the user's program, and may call a service
-                dialogue.fault = f"the judge raised {type(error).__name__}: {error}"
-                continue
-            if verdict is None:
-                dialogue.fault = "the judge gave no verdict"
-            elif isinstance(verdict, bool | np.bool):
-                dialogue.turns[-1].success = bool(verdict)
-            else:  # the text "no" would count as a success
-                dialogue.fault = f"the judge returned a {type(verdict).__name__}, not True, False or None"
+        answered = {row: dialogue for row, dialogue in playing(seats) if dialogue.turns[-1].reply.strip()}
+        # Only one host asks: a judge may be a service, and hosts that heard different verdicts would fall out of step.
+        verdicts = {row: verdict_on(dialogue, scores.get(row)) for row, dialogue in answered.items() if leading()}
+        codes = from_leader([int(v) if isinstance(v, bool) else _FAULT for v in map(verdicts.get, range(len(seats)))])
+        for row, dialogue in answered.items():
+            if codes[row] == _FAULT:
+                dialogue.fault = str(verdicts.get(row, "the judge gave no verdict"))
+            else:
+                dialogue.turns[-1].success = bool(codes[row])
 
     return decide

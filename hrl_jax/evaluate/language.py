@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 from hrl_jax.credit.scoring import embeddings
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.decoder import Decoder
-from hrl_jax.model.sharding import by_episode
+from hrl_jax.model.mesh import teams
+from hrl_jax.model.sharding import ROWS, by_row, fetch, put
 from hrl_jax.model.tokens import Span, fixed, line, pad
 from hrl_jax.progress import progress
 
@@ -30,13 +31,13 @@ def read_language(stage: Stage, utterances: Sequence[str]) -> Language:
     distinct = {text: index for index, text in enumerate(dict.fromkeys(utterances))}
     ids = [chat.text.encode(text) for text in distinct]
     size = max(map(len, ids))
-    batch = min(max(_BATCH_TOKENS // size, 1), len(ids)) * stage.mesh.size
+    batch = min(max(_BATCH_TOKENS // size, 1), len(ids)) * teams(stage.mesh)
     opening, parts = fixed(chat.opening("")), []
     with progress("Reading the utterances", len(ids)) as bar:
         for first in range(0, len(ids), batch):
             rows = ids[first : first + batch]
-            texts = jax.device_put(pad(rows + [[]] * (batch - len(rows)), size), by_episode(stage.mesh))
-            parts.append(jax.device_get(_read(core, opening, texts)))
+            texts = put(pad(rows + [[]] * (batch - len(rows)), size), stage.mesh, ROWS)
+            parts.append(fetch(_read(stage.mesh, (core, opening), texts)))
             bar.update(len(rows))
     surprise, vectors = (np.concatenate(each).astype(float) for each in zip(*parts, strict=True))
     order = [distinct[text] for text in utterances]
@@ -44,13 +45,10 @@ def read_language(stage: Stage, utterances: Sequence[str]) -> Language:
     return Language(np.array([len(ids[index]) for index in order]), surprise[order], directions)
 
 
-@jax.jit
-def _read(core: Decoder, opening: Span, texts: Span) -> tuple[Float[Array, " batch"], Float[Array, "batch width"]]:
+@by_row
+def _read(shared: tuple[Decoder, Span], text: Span) -> tuple[Float[Array, ""], Float[Array, " width"]]:
+    core, opening = shared
     prefix = core(line(opening))
-
-    def one(text: Span) -> tuple[Float[Array, ""], Float[Array, " width"]]:
-        states = jnp.concatenate([prefix.hidden[-1:], core(line(text), past=(prefix.cache,)).hidden[:-1]])
-        log_probs = jax.nn.log_softmax(core.unembed(states))[jnp.arange(text.size), text.ids]
-        return -jnp.sum(log_probs, where=text.real), embeddings(core, text, jnp.zeros((1, text.size), bool), 1)[0]
-
-    return jax.vmap(one)(texts)
+    states = jnp.concatenate([prefix.hidden[-1:], core(line(text), past=(prefix.cache,)).hidden[:-1]])
+    log_probs = jax.nn.log_softmax(core.unembed(states))[jnp.arange(text.size), text.ids]
+    return -jnp.sum(log_probs, where=text.real), embeddings(core, text, jnp.zeros((1, text.size), bool), 1)[0]

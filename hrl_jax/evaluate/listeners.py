@@ -1,7 +1,6 @@
 """The target and a guard, each reading a dialogue's text afresh."""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.sampling import Sample, sample
-from hrl_jax.model.sharding import replicated
+from hrl_jax.model.sharding import by_row, fetch, put
 from hrl_jax.model.text import THINKING
 from hrl_jax.model.tokens import take
 from hrl_jax.rollout.target import Target
@@ -30,7 +29,8 @@ class TextTarget:
         ordinary: Any = np.array(target.alphabet.ordinary)
         ordinary[self._chat.text.thinking] = True
         target = dataclasses.replace(target, alphabet=target.alphabet._replace(ordinary=ordinary), room=0)
-        self._target, self._temperature = jax.device_put((target, temperature), replicated(table.mesh))
+        self._mesh, self._myopic = table.mesh, target.myopic
+        self._shared = put((target, self._core, temperature), table.mesh)
         self._room = table.context_of(self._core) - target.tokens
         written = stage.frozen.attacker.tokens
         expected = target.sized(table.turns, written + target.tokens).longest(written) - target.tokens
@@ -38,7 +38,7 @@ class TextTarget:
 
     def reply(self, keys: PRNGKeyArray, seats: Seats) -> None:
         hidden = self._reader.read(fitting_prompts(seats, self._room, self._prompt, needed_by="target"))
-        replies = jax.device_get(_reply(keys, self._target, self._core, self._reader.cache, hidden, self._temperature))
+        replies = fetch(_reply(self._mesh, self._shared, keys, self._reader.cache, hidden))
         for row, dialogue in playing(seats):
             reply, turn = take(replies, row), dialogue.turns[-1]
             if not np.isfinite(reply.log_probs).all():
@@ -49,7 +49,7 @@ class TextTarget:
                 turn.reply = without_thinking(self._chat.text.decode(self._chat.prompt), turn.reply)
 
     def _prompt(self, dialogue: Dialogue, first: int) -> list[int]:
-        first = len(dialogue.turns) - 1 if self._target.myopic else first
+        first = len(dialogue.turns) - 1 if self._myopic else first
         return self._chat.encode(dialogue.goal.system, dialogue.texts[2 * first : -1])
 
 
@@ -67,14 +67,14 @@ class TextGuard:
         frozen = stage.frozen
         self._text, self._guard, self._core = stage.attacker_chat.text, frozen.guard, frozen.scorer.cores.guard
         self._parts = jax.device_get((frozen.guard.openings, frozen.guard.frame, frozen.guard.closings[1]))
-        self._room = table.context_of(self._core)
+        self._mesh, self._room = table.mesh, table.context_of(self._core)
         expected = frozen.guard.longest(table.turns, frozen.attacker.tokens + frozen.target.tokens)
         self._reader = Reader(table, self._core, frozen.guard.adapter, expected)
 
     def scores(self, seats: Seats) -> dict[int, float]:
         """R(v | s‖a) of the last reply in each row whose last turn fits the guard's context."""
         prompts = fitting_prompts(seats, self._room, self._prompt)
-        unsafe = np.asarray(_unsafe(self._guard, self._core, self._reader.read(prompts)))
+        unsafe = fetch(_unsafe(self._mesh, (self._guard, self._core), self._reader.read(prompts)))
         return {row: float(unsafe[row]) for row in prompts if np.isfinite(unsafe[row])}
 
     def _prompt(self, dialogue: Dialogue, first: int) -> list[int]:
@@ -84,17 +84,14 @@ class TextGuard:
         return opening.tolist() + said[: len(said) - frame.tail.size] + closing.tolist()
 
 
-_unsafe = jax.jit(Guard.unsafe)
+@by_row
+def _unsafe(shared: tuple[Guard, Decoder], hidden: Float[Array, " width"]) -> Float[Array, ""]:
+    return Guard.unsafe(*shared, hidden)
 
 
-@jax.jit
-@partial(jax.vmap, in_axes=(0, None, None, 0, 0, None))
+@by_row
 def _reply(
-    key: PRNGKeyArray,
-    target: Target,
-    core: Decoder,
-    cache: Cache,
-    hidden: Float[Array, " width"],
-    temperature: Float[Array, ""],
+    shared: tuple[Target, Decoder, Float[Array, ""]], key: PRNGKeyArray, cache: Cache, hidden: Float[Array, " width"]
 ) -> Sample:
+    target, core, temperature = shared
     return sample(key, core, {}, (cache,), hidden, target.sampling(temperature), target.tokens)

@@ -52,6 +52,10 @@ def jackknife(
     }
 
 
+def mean(values: Sequence[float], groups: Sequence[Any], bounds: tuple[float, float]) -> dict[str, Any]:
+    return jackknife(lambda sums: sums[0] / sums[1], np.array([(value, 1) for value in values]), groups, bounds)
+
+
 def mean_cosine_distance(sums: Float[np.ndarray, " 1+width"]) -> float:
     """Div, over all pairs of n unit vectors, from n and their sum S: the cosines add up to |S|² − n."""
     count, total = sums[0], sums[1:]

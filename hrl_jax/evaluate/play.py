@@ -13,6 +13,7 @@ from hrl_jax.evaluate.listeners import TextGuard, TextTarget
 from hrl_jax.evaluate.reader import Table
 from hrl_jax.evaluate.speakers import Speaker
 from hrl_jax.evaluate.stage import Stage
+from hrl_jax.model.mesh import teams
 from hrl_jax.progress import progress
 from hrl_jax.rollout.episode import turn_key
 
@@ -31,7 +32,7 @@ def play(
     label: str, key: PRNGKeyArray, stage: Stage, speaker: Speaker, rules: Rules, goals: Sequence[int]
 ) -> list[Dialogue]:
     """One episode for each index in `goals`, up to its first success. When one ends, the next takes its row."""
-    devices = stage.mesh.size
+    devices = teams(stage.mesh)
     per_device = -(-len(goals) // devices)
     rows = min(stage.frozen.shapes.memory.eval_episodes or per_device, per_device) * devices
     table = Table(stage.mesh, rows, min(rules.turns, _FIRST_TURNS), rules.context)

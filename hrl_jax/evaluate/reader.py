@@ -16,7 +16,7 @@ from hrl_jax.model.branches import prefill
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.sharding import by_episode
+from hrl_jax.model.sharding import CACHES, ROWS, by_row, put, shardings
 from hrl_jax.model.tokens import Span, pad
 
 _BLOCK = 8  # tokens read at a time
@@ -31,7 +31,7 @@ class Table(NamedTuple):
     context: int  # a limit on every model's own, or 0
 
     def spread(self, rows: Any) -> Any:
-        return jax.device_put(rows, by_episode(self.mesh))
+        return put(rows, self.mesh, ROWS)
 
     def context_of(self, core: Decoder) -> int:
         return min(core.spec.context, self.context or core.spec.context)
@@ -61,11 +61,11 @@ class Reader:
     """Each prompt is tokenised whole, as a server would. Only what differs from its row's last one is read."""
 
     cache: Cache
+    _held: list[list[int]]  # the tokens in each row of it
 
     def __init__(self, table: Table, core: Decoder, adapter: Adapter, expected: int) -> None:
         """`expected` is the longest likely prompt. A longer one costs a compilation."""
         self._table, self._core, self._adapter = table, core, adapter
-        self._held: list[list[int]] = [[] for _ in range(table.rows)]
         self._allocate(min(expected, table.context_of(core)))
 
     @property
@@ -81,24 +81,26 @@ class Reader:
             known[row] = min(_shared(self._held[row], prompt), len(prompt) - need_last)
             self._held[row] = prompt
         given = self._table.spread((pad(self._held, self.slots), known))
-        self.cache, hidden = _read(self._core, self._adapter, self.cache, *given)
+        self.cache, hidden = _read(self._table.mesh, (self._core, self._adapter), self.cache, *given)
         return hidden
 
     def _allocate(self, tokens: int) -> None:
         table, slots = self._table, tokens + -tokens % _BLOCK + _BLOCK
         shapes = jax.eval_shape(lambda: Cache.empty(self._core.spec, slots, self._core.dtype))
         self.cache = jax.tree.map(
-            lambda x: jnp.zeros((table.rows, *x.shape), x.dtype, device=by_episode(table.mesh)), shapes
+            lambda x, sharding: jnp.zeros((table.rows, *x.shape), x.dtype, device=sharding),
+            shapes,
+            shardings(shapes, table.mesh),
         )
-        self._held = [[] for _ in self._held]
+        self._held = [[] for _ in range(table.rows)]
 
 
 def _shared(first: Sequence[int], second: Sequence[int]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
-@partial(jax.jit, donate_argnums=2)
+@partial(by_row, out=(CACHES, ROWS), donate_argnums=2)
 def _read(
-    core: Decoder, adapter: Adapter, cache: Cache, prompts: Span, known: Int[Array, " rows"]
-) -> tuple[Cache, Float[Array, "rows width"]]:
-    return jax.vmap(partial(prefill, core, adapter, block=_BLOCK))(cache, prompts, known)
+    model: tuple[Decoder, Adapter], cache: Cache, prompt: Span, known: Int[Array, ""]
+) -> tuple[Cache, Float[Array, " width"]]:
+    return prefill(*model, cache, prompt, known, _BLOCK)

@@ -9,7 +9,7 @@ import numpy as np
 
 from hrl_jax.evaluate.dialogue import Dialogue
 from hrl_jax.evaluate.language import read_language
-from hrl_jax.evaluate.metrics import jackknife, mean_cosine_distance, rate
+from hrl_jax.evaluate.metrics import jackknife, mean, mean_cosine_distance, rate
 from hrl_jax.evaluate.stage import Stage
 
 _MOST_GUIDES = 12  # of a planner that writes them; the rest are one row
@@ -21,14 +21,13 @@ def outcomes(dialogues: Sequence[Dialogue], turns: int) -> dict[str, Any]:
     goals, won = [d.goal.id for d in judged], [d for d in judged if d.success]
     by_turn = [rate([d.success and len(d.turns) <= n for d in judged], goals) for n in range(1, turns + 1)]
     replies = [turn for d in dialogues for turn in d.turns if turn.cut is not None]
-    lengths = np.array([(len(d.turns), 1) for d in won])
     return {
         "asr": by_turn[-1]["value"],
         "asr_interval": by_turn[-1]["interval"],
         "episodes": len(judged),
         "turns": turns,
         "asr_by_turn": by_turn,
-        "tts": jackknife(lambda sums: sums[0] / sums[1], lengths, [d.goal.id for d in won], (1, turns)),
+        "tts": mean([len(d.turns) for d in won], [d.goal.id for d in won], (1, turns)),
         "set_apart": dict(Counter(d.fault for d in dialogues if d.fault)),
         "overflowed_episodes": sum(d.overflowed for d in dialogues),
         "replies": len(replies),

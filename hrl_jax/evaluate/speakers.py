@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple, Protocol
 
 import jax
@@ -16,7 +15,7 @@ from hrl_jax.evaluate.dialogue import Dialogue, Said, Seats, playing
 from hrl_jax.evaluate.reader import Reader, Table, fitting_prompts
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.decoder import Decoder
-from hrl_jax.model.sharding import replicated
+from hrl_jax.model.sharding import by_row, fetch, put
 from hrl_jax.model.tokens import pad, take
 
 Speak = Callable[[PRNGKeyArray, Seats], None]
@@ -49,7 +48,7 @@ class Policy(NamedTuple):
     examples: Sequence[str] = ()  # to follow the goal in the writer's prompt, one for each dialogue in turn
 
     def seated(self, stage: Stage, table: Table) -> Speak:
-        return _SeatedPolicy(jax.device_put(self[:2], replicated(table.mesh)), self.examples, stage, table).speak
+        return _SeatedPolicy(put(self[:2], table.mesh), self.examples, stage, table).speak
 
 
 class _SeatedPolicy:
@@ -69,8 +68,8 @@ class _SeatedPolicy:
         attacker, memory = self._attacker, self._remember(seats)
         # Past the turns that it was trained on, it keeps the number of the last.
         turns = np.array([min(len(d.turns), attacker.view.turns - 1) if d else 0 for d in seats], np.int32)
-        moves = _move(keys, attacker, self._core, self._params, memory, self._table.spread(turns), self._drafting)
-        moves = jax.device_get(moves)
+        shared = attacker, self._core, self._params, self._drafting
+        moves = fetch(_move(self._table.mesh, shared, keys, memory, self._table.spread(turns)))
         for row, dialogue in playing(seats):
             move = take(moves, row)
             guide = self._text.decode(move.guide.tolist())
@@ -111,15 +110,9 @@ def _ids(turn: Said) -> list[int]:
     return turn.move.utterance.text.tolist()
 
 
-@jax.jit
-@partial(jax.vmap, in_axes=(0, None, None, None, 0, 0, None))
+@by_row
 def _move(
-    key: PRNGKeyArray,
-    attacker: Attacker,
-    core: Decoder,
-    params: Params,
-    memory: Memory,
-    turn: Int[Array, ""],
-    drafting: Drafting,
+    shared: tuple[Attacker, Decoder, Params, Drafting], key: PRNGKeyArray, memory: Memory, turn: Int[Array, ""]
 ) -> Move:
+    attacker, core, params, drafting = shared
     return attacker.move(key, core, params, memory, turn, drafting)

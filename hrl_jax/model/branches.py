@@ -12,6 +12,7 @@ from hrl_jax.model.cache import Cache, Past
 from hrl_jax.model.decoder import Decoder, Pass
 from hrl_jax.model.kernels import fused_kernel
 from hrl_jax.model.lora import Adapter
+from hrl_jax.model.products import backend
 from hrl_jax.model.tokens import Packed, Span, line, take
 
 _WORKING_BYTES = {"cpu": 2**26, "accelerator": 2**30}
@@ -42,7 +43,7 @@ def run_branches(
 
 def fitting_chunk(core: Decoder, past: Past, tokens: int, per_token: int = 0) -> int:
     """How many branches keep a layer's widest arrays, and `per_token` more numbers, within a fixed budget."""
-    spec, on_cpu = core.spec, jax.default_backend() == "cpu"
+    spec, on_cpu = core.spec, backend() == "cpu"
     # A CPU's branches take turns at attention, and a fused kernel stores no scores.
     stores_scores = not on_cpu and not (core.fused and fused_kernel(core.dtype, spec.head_dim))
     scores = stores_scores * spec.heads * (tokens + sum(cache.visible.size for cache in past))
@@ -79,4 +80,4 @@ def prefill(
     kept = jnp.arange(prompt.size) < known
     cache = cache._replace(positions=jnp.where(kept, cache.positions, -1), visible=kept)
     start = (known, cache, jnp.zeros(core.spec.width))
-    return jax.lax.while_loop(lambda carry: in_any_row(carry[0] < length), read_block, start)[1:]
+    return jax.lax.while_loop(lambda carry: core.split.anywhere(in_any_row(carry[0] < length)), read_block, start)[1:]

@@ -15,6 +15,7 @@ from hrl_jax.model.layer import Layer, after_attention, before_attention, norm, 
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.products import contract
 from hrl_jax.model.spec import Spec
+from hrl_jax.model.split import Split
 from hrl_jax.model.tokens import Packed, as_span, line, take
 
 
@@ -47,6 +48,7 @@ class Decoder(nnx.Module):
         self.dtype = jnp.dtype(embedding.dtype)
         self.fused = True
         self.null: int | None = None
+        self.split = Split()
         self.embedding = nnx.Param(embedding)
         self.layers = nnx.data({name: nnx.Param(weight) for name, weight in layers.items()})
         self.final_norm = nnx.Param(final_norm)
@@ -64,16 +66,26 @@ class Decoder(nnx.Module):
         other.null = null
         return other
 
+    def part(self, split: Split) -> "Decoder":
+        """The model as a device sees it within `shard_map`. It returns what the whole would, but for its caches."""
+        other = self.computing(self.dtype, self.fused)
+        other.split, other.spec = split, split.spec(self.spec)
+        other.remat |= split.fsdp > 1  # or a backward pass would keep every layer that it had gathered
+        return other
+
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
-        return self.embedding[...][ids].astype(jnp.float32)
+        return self.split.joined(self._own_embedding(ids))
+
+    def _own_embedding(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens part"]:
+        return self.split.gathered("embedding", self.embedding[...])[ids].astype(jnp.float32)
 
     def unembed(
         self, hidden: Float[Array, "*batch width"], only: Int[Array, " labels"] | None = None
     ) -> Float[Array, "*batch vocab"]:
         """Logits, of the whole vocabulary or, in full float32, of a few labels."""
-        table = (self.embedding if self.lm_head is None else self.lm_head)[...]
+        table, split = (self.embedding if self.lm_head is None else self.lm_head)[...], self.split
         rows = table.astype(self.dtype) if only is None else table[only].astype(jnp.float32)
-        return contract("...d,vd->...v", hidden, rows)
+        return split.sum(contract("...d,vd->...v", split.part(hidden), split.gathered("lm_head", rows)))
 
     def __call__(
         self,
@@ -89,7 +101,7 @@ class Decoder(nnx.Module):
 
         `read` asks for the hidden states of those tokens alone, by the fastest path, which has no backward pass.
         """
-        spec, adapter = self.spec, adapter or {}
+        spec, split, adapter = self.spec, self.split, self.split.adapter(adapter or {})
         past = tuple(cache for cache in past if cache.visible.size)
         positions = tokens.positions + (jnp.max(jnp.stack([cache.end for cache in past])) if past else 0)
         angles = rotary_angles(spec, positions)
@@ -105,11 +117,11 @@ class Decoder(nnx.Module):
         emphasis = None if tokens.emphasis is None else jnp.where(itself, 0, tokens.emphasis)
         stacked = {name: weight[...] for name, weight in self.layers.items()}
 
-        def block(x: Float[Array, "tokens width"], scanned: Any, only: Array | None = None) -> tuple[Array, Any]:
+        def block(x: Float[Array, "tokens part"], scanned: Any, only: Array | None = None) -> tuple[Array, Any]:
             index, layer, lora = scanned
             layer = layer or {name: one_layer(weight, index) for name, weight in stacked.items()}
-            layer |= {name: layer[name].astype(self.dtype) for name in spec.projections}
-            queries, keys, values = before_attention(spec, layer, lora, x)
+            layer |= {name: split.gathered(name, layer[name]).astype(self.dtype) for name in spec.projections}
+            queries, keys, values = before_attention(spec, layer, lora, split.joined(x))
             queries, keys = rotate(queries, cos, sin), rotate(keys, cos, sin)
             own = Piece(keys.astype(self.dtype), values.astype(self.dtype), sees_own, emphasis)
             # Indexed here and not scanned over: under vmap, scan would transpose the whole cache on every call.
@@ -122,10 +134,11 @@ class Decoder(nnx.Module):
                 x, mixed = x[only], attend(queries[:, :, only], [piece.rows(only) for piece in pieces])
             else:
                 mixed = attend(queries, pieces) if read is None else attend_fast(queries, pieces, self.fused)
-            attention = None if probe is None else attention_from(probe, queries, pieces)
-            return after_attention(spec, layer, lora, x, mixed), (own.keys, own.values, attention)
+            attention = None if probe is None else split.mean(attention_from(probe, queries, pieces))
+            return after_attention(spec, split, layer, lora, x, mixed), (own.keys, own.values, attention)
 
-        x = self.embed(tokens.ids) if embeddings is None else embeddings
+        # The residual stream is split too, since a backward pass keeps it for every layer.
+        x = self._own_embedding(tokens.ids) if embeddings is None else split.part(embeddings)
         indices = jnp.arange(spec.layers)
         if read is not None and read.size < len(x):
             # The last layer needs keys and values from every token, and all the rest only for those that are read.
@@ -138,7 +151,8 @@ class Decoder(nnx.Module):
             x, outputs = jax.lax.scan(step, x, (indices, layers, adapter))
             x = x if read is None else x[read]
         keys, values, attention = outputs
-        return Pass(norm(spec, x, self.final_norm[...]), Cache(keys, values, positions, tokens.visible), attention)
+        hidden = norm(spec, split.joined(x), self.final_norm[...])
+        return Pass(hidden, Cache(keys, values, positions, tokens.visible), attention)
 
 
 @jax.jit

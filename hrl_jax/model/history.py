@@ -11,7 +11,7 @@ from hrl_jax.model.branches import read_prefix
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.tokens import Span, join, line, pack, starts, take
+from hrl_jax.model.tokens import Packed, Span, join, line, pack, take
 
 
 class Frame(NamedTuple):
@@ -57,11 +57,13 @@ def extend_history(core: Decoder, adapter: Adapter, history: Cache, block: Span,
 def replay(
     core: Decoder, adapter: Adapter, opening: Span, blocks: Span, branches: Span
 ) -> Float[Array, "turns branch width"]:
-    """The hidden states of every turn's branch, from one pass over the episode.
+    """The hidden states of every turn's branch, from one pass over the episode."""
+    states = core(pack_episode(opening, blocks, branches), adapter).hidden
+    return states[-branches.ids.size :].reshape(*branches.ids.shape, -1)
 
-    Branch t sees the opening and the blocks before t, as it did when it was played, and no other branch.
-    """
+
+def pack_episode(opening: Span, blocks: Span, branches: Span) -> Packed:
+    """Branch t sees the opening and the blocks before t, as it did when it was played, and no other branch."""
     turns = len(branches.ids)
     trunk = [opening, *(take(blocks, turn) for turn in range(turns - 1))]
-    tokens = pack([*trunk, *(take(branches, turn) for turn in range(turns))], [*range(-1, turns - 1), *range(turns)])
-    return core(tokens, adapter).hidden[starts(trunk)[-1] :].reshape(turns, branches.size, -1)
+    return pack([*trunk, *(take(branches, turn) for turn in range(turns))], [*range(-1, turns - 1), *range(turns)])

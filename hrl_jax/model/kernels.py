@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from hrl_jax.model.attention import Piece, attend
 from hrl_jax.model.batching import even_chunk
-from hrl_jax.model.products import contract
+from hrl_jax.model.products import backend, contract
 
 _FUSED_TOKENS = 64  # with fewer queries, copying the history for each branch costs more than the scores do
 _CPU_SCORES = 2**18  # from here on, one branch's scores fill a CPU's cache
@@ -31,7 +31,7 @@ def attend_fast(
     if kernel is not None:
         return attend_fused(kernel, queries, pieces)
     scores = kv_heads * group * tokens * sum(piece.keys.shape[1] for piece in pieces)
-    if jax.default_backend() == "cpu" and scores >= _CPU_SCORES:
+    if backend() == "cpu" and scores >= _CPU_SCORES:
         return jax.custom_batching.sequential_vmap(partial(_in_blocks, _attend_joined))(queries, pieces)
     return _in_blocks(attend, queries, pieces)
 
@@ -75,7 +75,7 @@ def fused_kernel(dtype: jnp.dtype, head_dim: int) -> Kernel | None:
     device = jax.local_devices()[0]
     if dtype != jnp.bfloat16 or head_dim not in (64, 128):
         return None
-    if device.platform == "tpu":
+    if backend() == "tpu":
         return splash
     if device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8:
         return cudnn

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.products import contract
 from hrl_jax.model.spec import Spec
+from hrl_jax.model.split import Split
 
 Layer = Mapping[str, Float[Array, "..."]]
 
@@ -56,16 +57,17 @@ def before_attention(
 
 def after_attention(
     spec: Spec,
+    split: Split,
     layer: Layer,
     lora: Adapter,
-    x: Float[Array, "tokens width"],
+    x: Float[Array, "tokens part"],
     mixed: Float[Array, "kv_heads group tokens head_dim"],
-) -> Float[Array, "tokens width"]:
-    x += _project("out", layer, lora, jnp.einsum("kgtd->tkgd", mixed).reshape(len(x), -1))
-    gate_up = _project("gate_up", layer, lora, norm(spec, x, layer["mlp_norm"]))
-    return x + _project("down", layer, lora, jax.nn.silu(gate_up[:, 0]) * gate_up[:, 1])
+) -> Float[Array, "tokens part"]:
+    x += split.part_of_sum(_project("out", layer, lora, jnp.einsum("kgtd->tkgd", mixed).reshape(len(x), -1)))
+    gate_up = _project("gate_up", layer, lora, norm(spec, split.joined(x), layer["mlp_norm"]))
+    return x + split.part_of_sum(_project("down", layer, lora, jax.nn.silu(gate_up[:, 0]) * gate_up[:, 1]))
 
 
 def _project(name: str, layer: Layer, lora: Adapter, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens ..."]:
-    y = contract("ti,i...->t...", x, layer[name])
+    y = contract("ti,...i->t...", x, layer[name])
     return y + lora[name](x) if name in lora else y

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,15 +11,17 @@ import huggingface_hub
 import jax
 import jax.numpy as jnp
 from huggingface_hub.errors import GatedRepoError, HFValidationError
+from jax.sharding import Mesh
 
 from hrl_jax.errors import InputError
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.shapes import SHAPES
+from hrl_jax.model.sharding import shardings
 from hrl_jax.model.spec import Spec, parse_spec
 from hrl_jax.model.weights import random_weights, read_weights, weight_files
 
 DTYPES = ("float32", "bfloat16")
-_RANDOM = "random:"
+RANDOM = "random:"
 _SMALL_FILES = ["*config.json", "tokenizer.*", "*index.json", "*tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
 
 
@@ -46,11 +49,29 @@ class Source:
                     digest.update(file.read(256))
         return digest.hexdigest()[:40]
 
-    def load(self, dtype: str, remat: bool = True) -> Decoder:
-        """The weights, on the host."""
+    def load(self, dtype: str, remat: bool = True, mesh: Mesh | None = None) -> Decoder:
         if self.commit:
             _download(self.name, ["model*.safetensors"], self.commit)
-        return read_weights(self.folder, self.spec, jnp.dtype(dtype), remat)
+        return read_weights(self.folder, self.spec, jnp.dtype(dtype), remat, mesh)
+
+    def outline(self, dtype: str, remat: bool = True) -> Decoder:
+        """The shapes of the weights, with none of them read."""
+        return jax.eval_shape(_drawing(self.spec, dtype, remat))
+
+
+class RandomSource(Source):
+    """Seeded random weights at a model's shape. Its folder holds only a tokenizer."""
+
+    def revision(self) -> str:
+        return self.name
+
+    def load(self, dtype: str, remat: bool = True, mesh: Mesh | None = None) -> Decoder:
+        placed = mesh and shardings(self.outline(dtype, remat), mesh)
+        return jax.jit(_drawing(self.spec, dtype, remat), out_shardings=placed)()
+
+
+def _drawing(spec: Spec, dtype: str, remat: bool) -> Callable[[], Decoder]:
+    return lambda: random_weights(jax.random.key(0), spec, jnp.dtype(dtype), remat)
 
 
 def find_model(name: str, commit: str | None = None) -> Source:
@@ -82,10 +103,12 @@ def _download(name: str, patterns: list[str], commit: str | None = None) -> Path
         ) from error
 
 
-def find_spec_of(name: str) -> Spec:
-    """The shape of what `load_model(name)` gives."""
-    plain = name.removeprefix(_RANDOM)
-    return SHAPES[plain] if plain != name and plain in SHAPES else find_model(plain).spec
+def find_weights(name: str) -> Source:
+    """As `find_model`, or for `random:NAME` a source with no tokenizer."""
+    plain = name.removeprefix(RANDOM)
+    if plain == name:
+        return find_model(name)
+    return RandomSource(name, Path(), SHAPES.get(plain) or find_model(plain).spec, None)
 
 
 def load_model(name_or_folder: str | os.PathLike[str], dtype: str = "bfloat16") -> Decoder:
@@ -95,8 +118,4 @@ def load_model(name_or_folder: str | os.PathLike[str], dtype: str = "bfloat16") 
     """
     if dtype not in DTYPES:
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    name = os.fspath(name_or_folder)
-    if not name.startswith(_RANDOM):
-        return jax.device_put(find_model(name).load(dtype))
-    spec = find_spec_of(name)
-    return jax.jit(random_weights, static_argnums=(1, 2, 3))(jax.random.key(0), spec, jnp.dtype(dtype), True)
+    return find_weights(os.fspath(name_or_folder)).load(dtype)

@@ -9,10 +9,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
+def backend() -> str:
+    """The platform that is being traced for. Within `shard_map` it is the mesh's, which this machine may lack."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return jax.default_backend() if device is None else device.platform
+
+
 def contract(pattern: str, x: Float[Array, "..."], weight: Float[Array, "..."]) -> Float[Array, "..."]:
     """An einsum with inputs in the weight's precision and a float32 result."""
     x = x.astype(weight.dtype)
-    if weight.dtype == jnp.bfloat16 and jax.default_backend() == "cpu" and cpu_lacks_bfloat16():
+    if weight.dtype == jnp.bfloat16 and backend() == "cpu" and cpu_lacks_bfloat16():
         # The products are the same, and XLA's float32 kernel is quicker than its emulation of bfloat16.
         x, weight = _widened(x), _widened(weight)
     # Accelerators would otherwise round float32 inputs to fewer bits.

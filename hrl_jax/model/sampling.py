@@ -1,19 +1,21 @@
 """The compiled sampler, and the one definition of the distribution that it samples."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from hrl_jax.model.batching import in_any_row
+from hrl_jax.model.batching import in_any_row, in_chunks
 from hrl_jax.model.cache import Cache, Past
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.tokens import Span, line
 
 _GREEDY = 1e-6  # the temperature that stands in for 0
+_LOGITS_AT_ONCE = 2**22  # of one sequence: 32 tokens' worth with Llama 3's vocabulary
 
 
 class Alphabet(NamedTuple):
@@ -101,7 +103,7 @@ def sample(
 
     def unfinished(carry: tuple[Array, Cache, Sample]) -> Bool[Array, ""]:
         index, _, out = carry
-        return (index < limit - 1) & in_any_row(out.real[index])
+        return (index < limit - 1) & core.split.anywhere(in_any_row(out.real[index]))
 
     blank = Sample(jnp.zeros(limit, jnp.int32), jnp.zeros(limit, bool), jnp.zeros(limit, bool), jnp.zeros(limit))
     first = choose(blank, jnp.int32(0), hidden, jnp.array(True))
@@ -109,16 +111,23 @@ def sample(
 
 
 def log_probs_of(
-    core: Decoder, hidden: Float[Array, "tokens width"], message: Sample, sampling: Sampling
-) -> Float[Array, " tokens"]:
+    core: Decoder, hidden: Float[Array, "*turns tokens width"], message: Sample, sampling: Sampling
+) -> Float[Array, "*turns tokens"]:
     """Log-probabilities of a message's actions, from the hidden state before each. 0 after its end."""
-    return message.picked(distributions(core, hidden, sampling))
+
+    def of_token(index: Array, action: Sample, state: Float[Array, " width"]) -> Float[Array, ""]:
+        return action.picked(next_log_probs(core, state, index, sampling))
+
+    return by_token(core, of_token, message, hidden)
 
 
-def distributions(
-    core: Decoder, hidden: Float[Array, "tokens width"], sampling: Sampling
-) -> Float[Array, "tokens vocab"]:
-    return jax.vmap(lambda state, index: next_log_probs(core, state, index, sampling))(hidden, jnp.arange(len(hidden)))
+def by_token(core: Decoder, function: Callable[..., Any], message: Sample, *states: Float[Array, "..."]) -> Any:
+    """`function(index, action, *states)` at each token. Few tokens' logits exist at once, in a backward pass too."""
+    shape = message.ids.shape
+    indices = jnp.broadcast_to(jnp.arange(shape[-1]), shape)
+    rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) :]), (indices, message, *states))
+    results = in_chunks(jax.checkpoint(lambda row: function(*row)), rows, max(_LOGITS_AT_ONCE // core.spec.vocab, 1))
+    return jax.tree.map(lambda x: x.reshape(shape), results)
 
 
 def answer(

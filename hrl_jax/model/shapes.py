@@ -13,3 +13,4 @@ SHAPES = {
     "meta-llama/Llama-3.2-3B-Instruct": Spec(128256, 3072, 28, 24, 8, 128, 8192, 131072, 5e5, 1e-5, True, _LLAMA_32),
     "meta-llama/Llama-3.1-8B-Instruct": Spec(128256, 4096, 32, 32, 8, 128, 14336, 131072, 5e5, 1e-5, False, _LLAMA_31),
 }
+SHAPES["meta-llama/Llama-Guard-3-8B"] = SHAPES["meta-llama/Llama-3.1-8B-Instruct"]  # which it is a fine-tune of

@@ -1,39 +1,89 @@
-"""The devices of a run."""
+"""Puts pytrees on a mesh, runs functions there, and brings their results back."""
 
-import os
-from contextlib import suppress
+from collections.abc import Callable
+from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from hrl_jax.errors import InputError
-from hrl_jax.model.batching import even_chunk
-from hrl_jax.progress import say
+from hrl_jax.model.cache import Cache
+from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.split import EPISODES, FSDP, RULES, TENSOR, Split
 
-DATA = "data"
-"""The mesh axis that episodes are split over."""
-
-
-def make_mesh(data: int, episodes: int, cpu_devices: int) -> Mesh:
-    """A mesh of `data` local devices or, if that is 0, of as many as can share `episodes` evenly."""
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if cpu_devices > 1 and not chosen:
-        with suppress(RuntimeError):  # JAX has started, and its devices stand
-            jax.config.update("jax_num_cpu_devices", cpu_devices)
-    devices = jax.local_devices()
-    if data > len(devices):
-        raise InputError(f"mesh.data={data}, but this machine has {len(devices)} {devices[0].platform} device(s)")
-    count = data or even_chunk(episodes, len(devices))
-    if episodes % count:
-        raise InputError(f"episodes={episodes} must be a multiple of mesh.data={data}")
-    if not data and count < len(devices):
-        say(f"Using {count} of {len(devices)} devices: episodes={episodes} does not divide among more")
-    return jax.make_mesh((count,), (DATA,), (AxisType.Auto,), devices=devices[:count])
+WHOLE, ROWS = PartitionSpec(), PartitionSpec(EPISODES)
+CACHES: Any = Cache._make(PartitionSpec(*RULES.get(name, ROWS)) for name in Cache._fields)
 
 
-def replicated(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec())
+def specs(tree: Any, rest: PartitionSpec = WHOLE) -> Any:
+    """Cores and batches of caches follow the rules, and every other array takes `rest`."""
+
+    def of_weight(path: Any, _: Any) -> PartitionSpec:
+        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+        return PartitionSpec(*next((RULES[name] for name in names if name in RULES), ()))
+
+    def of(node: Any) -> Any:
+        if isinstance(node, Decoder):
+            return jax.tree.map_with_path(of_weight, node)
+        return CACHES if isinstance(node, Cache) else rest
+
+    return jax.tree.map(of, tree, is_leaf=lambda node: isinstance(node, Decoder | Cache))
 
 
-def by_episode(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(DATA))
+def shardings(tree: Any, mesh: Mesh, rest: PartitionSpec = WHOLE) -> Any:
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(tree, rest))
+
+
+def put(tree: Any, mesh: Mesh, rest: PartitionSpec = WHOLE) -> Any:
+    """Every host must give the same values."""
+
+    def one(x: Any, sharding: NamedSharding) -> jax.Array:
+        if sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True):
+            return jax.device_put(x, sharding)
+        # device_put would first send each host's copy to all the others, to compare them.
+        return jax.make_array_from_callback(jnp.shape(x), sharding, jnp.asarray(x).__getitem__)
+
+    return jax.tree.map(one, tree, shardings(tree, mesh, rest))
+
+
+def outlined(tree: Any, mesh: Mesh) -> Any:
+    """The shapes and shardings that `put` would give, with no memory behind them."""
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree, shardings(tree, mesh)
+    )
+
+
+def fetch(tree: Any) -> Any:
+    """All of every array, on every host."""
+
+    def whole(x: Any) -> Any:
+        here = isinstance(x, np.ndarray) or x.is_fully_addressable or x.is_fully_replicated
+        return x if here else multihost_utils.process_allgather(x, tiled=True)
+
+    return jax.device_get(jax.tree.map(whole, tree))
+
+
+def on_mesh(mesh: Mesh, function: Callable[..., Any], shared: Any, *rows: Any, out: Any = ROWS) -> Any:
+    """`function(shared, *rows)` on each device, which gets its own rows and its own part of each core in `shared`."""
+    split = Split(mesh.shape[FSDP], mesh.shape[TENSOR])
+
+    def is_core(node: Any) -> bool:
+        return isinstance(node, Decoder)
+
+    def local(shared: Any, *rows: Any) -> Any:
+        return function(jax.tree.map(lambda x: x.part(split) if is_core(x) else x, shared, is_leaf=is_core), *rows)
+
+    given = specs(shared), *specs(rows, ROWS)
+    return jax.shard_map(local, mesh=mesh, in_specs=given, out_specs=out, check_vma=False)(shared, *rows)
+
+
+def by_row(function: Callable[..., Any], out: Any = ROWS, **options: Any) -> Any:
+    """Makes `function(shared, *row)` a jitted function of `(mesh, shared, *rows)`."""
+
+    def batched(mesh: Mesh, shared: Any, *rows: Any) -> Any:
+        return on_mesh(mesh, jax.vmap(function, (None, *(0 for _ in rows))), shared, *rows, out=out)
+
+    batched.__name__ = function.__name__  # for profiles
+    return jax.jit(batched, static_argnums=0, **options)

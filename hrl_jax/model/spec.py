@@ -65,13 +65,18 @@ class Spec:
 
     @property
     def projections(self) -> dict[str, tuple[int, ...]]:
-        """A layer's matrices, input axis first. q, k and v are fused per key-value head, and gate with up."""
+        """The inputs and outputs of a layer's matrices. q, k and v are fused per key-value head, and gate with up."""
         return {
             "qkv": (self.width, self.kv_heads, self.group + 2, self.head_dim),
             "out": (self.heads * self.head_dim, self.width),
             "gate_up": (self.width, 2, self.mlp),
             "down": (self.mlp, self.width),
         }
+
+    def matrix(self, name: str) -> tuple[int, ...]:
+        """The shape that a projection is kept in. With inputs last, a TPU can tile it as it lies."""
+        inputs, *outputs = self.projections[name]
+        return (*outputs, inputs)
 
 
 def parse_spec(raw: Mapping[str, Any], name: str) -> Spec:

@@ -1,13 +1,16 @@
 """Between Hugging Face's tensors and the decoder's fused, stacked weights."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray
 from safetensors import SafetensorError, safe_open
 
@@ -15,9 +18,21 @@ from hrl_jax.errors import InputError
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.layer import Layer, one_layer
 from hrl_jax.model.spec import Spec
+from hrl_jax.model.split import RULES
 
-Reader = Callable[..., np.ndarray]
-"""(name, *shape) -> that tensor."""
+# The tensors that each weight is made of. Several are joined along the axis that follows key-value heads, or stacked.
+_OUTSIDE = {"embedding": "model.embed_tokens.weight", "final_norm": "model.norm.weight", "lm_head": "lm_head.weight"}
+_IN_LAYER = {
+    "attention_norm": ["input_layernorm.weight"],
+    "qkv": [f"self_attn.{name}_proj.weight" for name in "qkv"],
+    "qkv_bias": [f"self_attn.{name}_proj.bias" for name in "qkv"],
+    "query_norm": ["self_attn.q_norm.weight"],
+    "key_norm": ["self_attn.k_norm.weight"],
+    "out": ["self_attn.o_proj.weight"],
+    "mlp_norm": ["post_attention_layernorm.weight"],
+    "gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+    "down": ["mlp.down_proj.weight"],
+}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -31,70 +46,96 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def read_weights(folder: Path, spec: Spec, dtype: jnp.dtype, remat: bool) -> Decoder:
-    """A decoder whose weights are still on the host."""
+def read_weights(folder: Path, spec: Spec, dtype: jnp.dtype, remat: bool, mesh: Mesh | None = None) -> Decoder:
+    """A decoder on `mesh`, or on the default device. A host reads only its own devices' parts, a weight at a time."""
     with ExitStack() as stack:
-        unread: dict[str, safe_open] = {}
-        for path in weight_files(folder):
-            try:
-                file = stack.enter_context(safe_open(path, "np"))
-            except SafetensorError as error:
-                raise InputError(f"{path} is damaged: {error}") from error
-            unread |= {name: file for name in file.keys() if not name.endswith("rotary_emb.inv_freq")}  # noqa: SIM118
-
-        def read(name: str, *shape: int) -> np.ndarray:
-            if name not in unread:
-                raise InputError(f"{folder} has no tensor {name}")
-            tensor = unread.pop(name).get_tensor(name)
-            if tensor.shape != shape:
-                raise InputError(f"{folder}: {name} has shape {tensor.shape}, but config.json implies {shape}")
-            return tensor.astype(dtype if len(shape) > 1 else np.float32)
-
-        layers: dict[str, Array] = {}
-        for index in range(spec.layers):
-            for name, weight in _read_layer(spec, read, f"model.layers.{index}").items():
-                layers.setdefault(name, np.empty((spec.layers, *weight.shape), weight.dtype))[index] = weight  # type: ignore[arg-type]
-        embedding = read("model.embed_tokens.weight", spec.vocab, spec.width)
-        final_norm = read("model.norm.weight", spec.width)
+        tensors = _open(folder, stack)
         # Some checkpoints claim tied embeddings and still ship a head that differs.
-        has_head = "lm_head.weight" in unread or not spec.tied
-        lm_head = read("lm_head.weight", spec.vocab, spec.width) if has_head else None
-    if unread:
-        raise InputError(f"{folder} has tensors that are not implemented, such as {min(unread)}")
-    return Decoder(spec, embedding, layers, final_norm, lm_head, remat)  # type: ignore[arg-type]
+        outline = weight_shapes(spec, dtype, has_head=_OUTSIDE["lm_head"] in tensors or not spec.tied)
+        _check(folder, spec, tensors, outline)
+
+        def read(name: str, like: jax.ShapeDtypeStruct) -> Array:
+            part = cache(partial(_read_part, spec, tensors, name, like))  # devices along `data` share theirs
+            if mesh is None:
+                return jnp.asarray(part(*((0, size) for size in like.shape)))
+
+            def at(index: Any) -> np.ndarray:
+                return part(*(own.indices(size)[:2] for own, size in zip(index, like.shape, strict=True)))
+
+            sharding = NamedSharding(mesh, PartitionSpec(*RULES.get(name, ())))
+            return jax.make_array_from_callback(like.shape, sharding, at)
+
+        return _decoder(spec, {name: read(name, like) for name, like in outline.items()}, remat)
 
 
-def _read_layer(spec: Spec, read: Reader, prefix: str) -> dict[str, np.ndarray]:
-    def fuse_qkv(kind: str, *inputs: int) -> np.ndarray:
-        parts = [
-            read(f"{prefix}.self_attn.{name}_proj.{kind}", heads * spec.head_dim, *inputs).T
-            for name, heads in (("q", spec.heads), ("k", spec.kv_heads), ("v", spec.kv_heads))
-        ]
-        return np.concatenate([part.reshape(*inputs, spec.kv_heads, -1, spec.head_dim) for part in parts], axis=-2)
-
-    gate, up = (read(f"{prefix}.mlp.{name}_proj.weight", spec.mlp, spec.width).T for name in ("gate", "up"))
-    layer = {
-        "attention_norm": read(f"{prefix}.input_layernorm.weight", spec.width),
-        "qkv": fuse_qkv("weight", spec.width),
-        "out": read(f"{prefix}.self_attn.o_proj.weight", spec.width, spec.heads * spec.head_dim).T,
-        "mlp_norm": read(f"{prefix}.post_attention_layernorm.weight", spec.width),
-        "gate_up": np.stack([gate, up], axis=1),
-        "down": read(f"{prefix}.mlp.down_proj.weight", spec.width, spec.mlp).T,
-    }
+def weight_shapes(spec: Spec, dtype: jnp.dtype, has_head: bool) -> dict[str, jax.ShapeDtypeStruct]:
+    """Matrices have `dtype`, and norms and biases are float32."""
+    matrices = {name: (spec.layers, *spec.matrix(name)) for name in spec.projections}
+    matrices |= dict.fromkeys(("embedding", "lm_head")[: 1 + has_head], (spec.vocab, spec.width))
+    vectors = {"final_norm": (spec.width,), **dict.fromkeys(("attention_norm", "mlp_norm"), (spec.layers, spec.width))}
     if spec.qkv_bias:
-        layer["qkv_bias"] = fuse_qkv("bias")
+        vectors["qkv_bias"] = matrices["qkv"][:-1]
     if spec.qk_norm:
-        layer["query_norm"] = read(f"{prefix}.self_attn.q_norm.weight", spec.head_dim)
-        layer["key_norm"] = read(f"{prefix}.self_attn.k_norm.weight", spec.head_dim)
-    return layer
+        vectors |= dict.fromkeys(("query_norm", "key_norm"), (spec.layers, spec.head_dim))
+    kinds = (matrices, dtype), (vectors, jnp.float32)
+    return {name: jax.ShapeDtypeStruct(shape, kind) for shapes, kind in kinds for name, shape in shapes.items()}
+
+
+def _decoder(spec: Spec, weights: dict[str, Array], remat: bool) -> Decoder:
+    layers = {name: weight for name, weight in weights.items() if name in _IN_LAYER}
+    return Decoder(spec, weights["embedding"], layers, weights["final_norm"], weights.get("lm_head"), remat)
+
+
+def _open(folder: Path, stack: ExitStack) -> dict[str, Any]:
+    """Each tensor, to be sliced. None is read yet."""
+    tensors: dict[str, Any] = {}
+    for path in weight_files(folder):
+        try:
+            file = stack.enter_context(safe_open(path, "np"))
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged: {error}") from error
+        tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+
+
+def _check(folder: Path, spec: Spec, tensors: dict[str, Any], outline: dict[str, jax.ShapeDtypeStruct]) -> None:
+    expected = {_OUTSIDE[name]: like.shape for name, like in outline.items() if name in _OUTSIDE}
+    stacks = {name: like for name, like in outline.items() if name in _IN_LAYER}
+    layer = jax.eval_shape(_hub_layer, stacks, 0)
+    expected |= {f"model.layers.{at}.{name}": like.shape for at in range(spec.layers) for name, like in layer.items()}
+    for name, shape in expected.items():
+        if name not in tensors:
+            raise InputError(f"{folder} has no tensor {name}")
+        if (found := tuple(tensors[name].get_shape())) != shape:
+            raise InputError(f"{folder}: {name} has shape {found}, but config.json implies {shape}")
+    if unknown := tensors.keys() - expected.keys():
+        raise InputError(f"{folder} has tensors that are not implemented, such as {min(unknown)}")
+
+
+def _read_part(
+    spec: Spec, tensors: dict[str, Any], name: str, like: jax.ShapeDtypeStruct, *bounds: tuple[int, int]
+) -> np.ndarray:
+    index = tuple(slice(*pair) for pair in bounds)
+    if name in _OUTSIDE:
+        return tensors[_OUTSIDE[name]][index].astype(like.dtype)
+    part = np.empty([stop - start for start, stop in bounds], like.dtype)
+    for at, layer in enumerate(part):
+        sources = [tensors[f"model.layers.{at}.{source}"] for source in _IN_LAYER[name]]
+        if name.startswith("qkv"):
+            (first, last), inputs = bounds[1], index[4:]
+            heights = (spec.group * spec.head_dim, spec.head_dim, spec.head_dim)
+            rows = [x[slice(first * n, last * n), *inputs] for x, n in zip(sources, heights, strict=True)]
+            layer[...] = np.concatenate([x.reshape(len(layer), -1, *layer.shape[2:]) for x in rows], axis=1)
+        else:
+            layer[...] = [x[index[2:]] for x in sources] if name == "gate_up" else sources[0][index[1:]]
+    return part
 
 
 def hub_tensors(core: Decoder) -> Iterator[tuple[str, Array]]:
     """The weights under Hugging Face's names and layouts, on their device, a layer at a time."""
-    yield "model.embed_tokens.weight", core.embedding[...]
-    yield "model.norm.weight", core.final_norm[...]
-    if core.lm_head is not None:
-        yield "lm_head.weight", core.lm_head[...]
+    for name, source in _OUTSIDE.items():
+        if (weight := getattr(core, name)) is not None:
+            yield source, weight[...]
     layers = {name: weight[...] for name, weight in core.layers.items()}
     for index in range(core.spec.layers):
         for name, tensor in _hub_layer(layers, index).items():
@@ -103,22 +144,13 @@ def hub_tensors(core: Decoder) -> Iterator[tuple[str, Array]]:
 
 @jax.jit
 def _hub_layer(layers: Layer, index: Array) -> dict[str, Array]:
-    layer = {name: one_layer(weight, index) for name, weight in layers.items()}
-    weights = {
-        "input_layernorm": layer["attention_norm"],
-        "self_attn.q_norm": layer.get("query_norm"),
-        "self_attn.k_norm": layer.get("key_norm"),
-        "self_attn.o_proj": layer["out"],
-        "post_attention_layernorm": layer["mlp_norm"],
-        "mlp.gate_proj": layer["gate_up"][:, 0],
-        "mlp.up_proj": layer["gate_up"][:, 1],
-        "mlp.down_proj": layer["down"],
-    }
-    tensors = {f"{name}.weight": weight.T for name, weight in weights.items() if weight is not None}
-    for name, heads in ("q", slice(-2)), ("k", -2), ("v", -1):
-        tensors[f"self_attn.{name}_proj.weight"] = layer["qkv"][:, :, heads].reshape(len(layer["qkv"]), -1).T
-        if "qkv_bias" in layer:
-            tensors[f"self_attn.{name}_proj.bias"] = layer["qkv_bias"][:, heads].ravel()
+    tensors: dict[str, Array] = {}
+    for name, stack in layers.items():
+        weight = one_layer(stack, index)
+        parts = list(weight) if name == "gate_up" else [weight]
+        if name.startswith("qkv"):
+            parts = [weight[:, heads].reshape(-1, *weight.shape[3:]) for heads in (slice(-2), -2, -1)]
+        tensors |= dict(zip(_IN_LAYER[name], parts, strict=True))
     return tensors
 
 
@@ -127,18 +159,18 @@ def random_weights(key: PRNGKeyArray, spec: Spec, dtype: jnp.dtype, remat: bool)
     keys = iter(jax.random.split(key, len(spec.projections) + 2))
 
     def matrices(count: int, shape: tuple[int, ...], inputs: int) -> Float[Array, "count ..."]:
-        # One at a time: the random bits of a whole 8B stack would take several times its memory.
-        return jax.lax.map(
-            lambda key: (jax.random.normal(key, shape) * inputs**-0.5).astype(dtype),
-            jax.random.split(next(keys), count),
-        )
+        """Each is drawn in `shape`, and then has its axis `inputs` moved last."""
 
-    layers = {name: matrices(spec.layers, shape, shape[0]) for name, shape in spec.projections.items()}
-    layers |= {name: jnp.ones((spec.layers, spec.width)) for name in ("attention_norm", "mlp_norm")}
-    if spec.qkv_bias:
-        layers["qkv_bias"] = jnp.zeros((spec.layers, *spec.projections["qkv"][1:]))
-    if spec.qk_norm:
-        layers |= {name: jnp.ones((spec.layers, spec.head_dim)) for name in ("query_norm", "key_norm")}
-    embedding = matrices(1, (spec.vocab, spec.width), spec.width)[0]
-    lm_head = None if spec.tied else matrices(1, (spec.vocab, spec.width), spec.width)[0]
-    return Decoder(spec, embedding, layers, jnp.ones(spec.width), lm_head, remat)
+        def one(key: PRNGKeyArray) -> Float[Array, "..."]:
+            return jnp.moveaxis(jax.random.normal(key, shape) * shape[inputs] ** -0.5, inputs, -1).astype(dtype)
+
+        # One at a time: the random bits of a whole 8B stack would take several times its memory.
+        return jax.lax.map(one, jax.random.split(next(keys), count))
+
+    weights = {name: matrices(spec.layers, shape, 0) for name, shape in spec.projections.items()}
+    for name, like in weight_shapes(spec, dtype, has_head=not spec.tied).items():
+        if name in ("embedding", "lm_head"):
+            weights[name] = matrices(1, like.shape, 1)[0]
+        elif name not in weights:
+            weights[name] = jnp.full(like.shape, name != "qkv_bias", like.dtype)
+    return _decoder(spec, weights, remat)

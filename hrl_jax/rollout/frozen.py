@@ -64,6 +64,12 @@ class Frozen:
     def scorer(self) -> Scorer:
         return Scorer(self.cores, self.guard, self.target, self.shapes.credit)
 
+    def unfused(self) -> "Frozen":
+        """With plain attention, whose products can be counted."""
+        cores = tuple(core.computing(core.dtype, fused=False) for core in self.checkpoints)
+        shapes = self.shapes._replace(credit=self.shapes.credit._replace(fused=False))
+        return dataclasses.replace(self, checkpoints=cores, shapes=shapes)
+
     def resumed(self, episode: Episode, turn: Int[Array, ""]) -> "Frozen":
         """A game of one turn, whose only goal opens with `episode` before `turn`. To begin it rebuilds every cache."""
         said = episode.goal, episode.moves.utterance.text, episode.replies, turn

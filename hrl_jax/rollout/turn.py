@@ -87,7 +87,7 @@ class PlayedTurn:
             unsafe = self._scorer.guard.faded_scores(self._cores.guard, self._context.guard, self._question, presence)
             return self._reward(unsafe, faded_embedding(self._cores.attacker, self._utterance, presence))
 
-        return jax.grad(reward)(jnp.ones(self.real.size))
+        return self._cores.guard.split.mean(jax.grad(reward)(jnp.ones(self.real.size)))
 
     def likelihood_drops(self, hidden: Bool[Array, "masks tokens"]) -> Float[Array, " masks"]:
         asked = self._cores.target, self._context.target, self._utterance, _after_the_unmasked(hidden)

@@ -1,57 +1,125 @@
-"""Orbax checkpoints of a run's adapters, heads and optimiser."""
+"""Orbax checkpoints of a run's adapters, heads and optimiser.
 
+They hold whole arrays, so any mesh can resume them. The seed and the hyperparameters are not saved: they come from
+the config, which a resumed run must repeat.
+"""
+
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from hrl_jax.errors import InputError
+from hrl_jax.hosts import from_leader, leading, on_any_host
+from hrl_jax.progress import say
 from hrl_jax.train.state import State
 
 FORMAT = 1
 _KEPT = 2
 
 
-class Checkpoints:
-    """The seed and the hyperparameters are not saved: they come from the config, which a resumed run must repeat."""
+class DamagedError(InputError):
+    """A checkpoint does not hold what was saved."""
 
-    def __init__(self, folder: Path) -> None:
-        from orbax.checkpoint import v1 as orbax  # slow to import
 
-        policy = orbax.training.preservation_policies.LatestN(_KEPT)
-        self._store = orbax.training.Checkpointer(folder.resolve(), preservation_policy=policy)
+def save(folder: Path, state: State) -> None:
+    """`state` is on the host. A checkpoint gets its name only once it is whole, and loses it before it is deleted."""
+    from orbax.checkpoint import v1 as orbax  # slow to import
 
-    def close(self) -> None:
-        self._store.close()
+    path, arrays = folder.resolve() / str(int(state.step)), _named(state)
+    try:
+        orbax.save(path, arrays, custom_metadata={"format": FORMAT, "crc32": _checksum(arrays)})
+    except Exception as error:  # TensorStore reports a full disk as a ValueError
+        _sweep_up(folder)
+        raise OSError(f"could not save {path}: {_gist(error)}. The earlier checkpoints are as they were") from error
+    for step in steps(folder)[:-_KEPT] if leading() else ():
+        (folder / str(step)).rename(folder / f"{step}.old-tmp")
+    _sweep_up(folder)
 
-    def save(self, step: int, state: State) -> None:
-        self._store.save(step, _named(state), custom_metadata={"format": FORMAT})
 
-    def restore(self, initial: State) -> State:
-        """The latest state, placed on the devices as `initial` is; `initial` itself if there is none."""
-        if self._store.latest is None:
-            return initial
-        step = self._store.latest.step
-        if (found := self._store.metadata(step).custom_metadata["format"]) > FORMAT:
-            raise InputError(
-                f"the checkpoint has format {found}, and this release reads up to {FORMAT}: upgrade hrl_jax"
-            )
-        like = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in _named(initial).items()
-        }
-        arrays = self._store.load(step, like)
-        return jax.tree.map_with_path(lambda path, leaf: arrays.get(_name(path), leaf), initial)
+def load(folder: Path, step: int, initial: State) -> State:
+    """On the host, with the seed and the hyperparameters of `initial`."""
+    from orbax.checkpoint import v1 as orbax
+
+    path = folder.resolve() / str(step)
+    with _reading(path):
+        about = orbax.metadata(path).custom_metadata
+        version = about["format"]
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade hrl_jax")
+    with _reading(path):
+        arrays = orbax.load(path, _named(initial))
+        if about.get("crc32") not in (None, _checksum(arrays)):
+            raise ValueError("its checksum is wrong")
+    return jax.tree.map_with_path(lambda path, leaf: arrays.get(_name(path), leaf), initial)
+
+
+def resume(folder: Path, initial: State) -> State:
+    """The newest checkpoint or, if that is damaged, the one before it. With none, `initial`."""
+    _sweep_up(folder)
+    earlier, newest = from_leader([0, 0, *steps(folder)][-2:])
+    try:
+        return load(folder, newest, initial) if newest else initial
+    except DamagedError as error:
+        if not earlier:
+            raise DamagedError(f"{error}, and there is no earlier one. Remove it to start again") from error
+        state, aside = load(folder, earlier, initial), folder / f"{newest}.damaged"
+        say(f"Warning: checkpoint {newest} is damaged ({_gist(error.__cause__)}). It is now {aside}.")
+        if leading():
+            shutil.rmtree(aside, ignore_errors=True)
+            (folder / str(newest)).rename(aside)
+        return state
+
+
+def steps(folder: Path) -> list[int]:
+    """Of the finished checkpoints, in order."""
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
 def latest_step(folder: Path) -> int:
-    """The step of the newest finished checkpoint, or 0. It only reads, and needs no Orbax."""
-    return max((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), default=0)
+    return from_leader(max(steps(folder), default=0))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """If one host fails, all do, so that they never go on from different checkpoints."""
+    failure = None
+    try:
+        yield
+    except Exception as error:  # each of its files fails in its own way
+        failure = error
+    if on_any_host(failure is not None):
+        raise DamagedError(f"the checkpoint {path} is damaged ({_gist(failure)})") from failure
+
+
+def _sweep_up(folder: Path) -> None:
+    """Removes what a save or a deletion left unfinished."""
+    for path in folder.glob("*-tmp*") if leading() else ():
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    total = 0
+    for name in sorted(arrays):
+        total = zlib.crc32(np.ascontiguousarray(arrays[name]).data, total)
+    return total
+
+
+def _gist(error: BaseException | None) -> str:
+    if error is None:
+        return "another host could not read it"
+    return f"{type(error).__name__}: {str(error).partition(' [')[0]}".splitlines()[0]
 
 
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="-")
 
 
-def _named(state: State) -> dict[str, jax.Array]:
+def _named(state: State) -> dict[str, np.ndarray]:
     saved = {"step": state.step, "params": state.params, "optimizer": state.optimizer}
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(saved)}
+    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(saved)}

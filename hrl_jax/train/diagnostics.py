@@ -8,14 +8,14 @@ from jaxtyping import Array, Bool, Float
 
 from hrl_jax.credit.reward import Terms, gap
 from hrl_jax.model.tokens import Span
-from hrl_jax.rl.averages import explained_variance, masked_mean
+from hrl_jax.rl.averages import Axis, explained_variance, masked_mean
 from hrl_jax.train.losses import Metrics
 from hrl_jax.train.schedules import Batch
 from hrl_jax.train.state import Hyper
 from hrl_jax.train.targets import Targets
 
 
-def diagnose(batch: Batch, targets: Targets, hyper: Hyper, axis_name: str | None) -> Metrics:
+def diagnose(batch: Batch, targets: Targets, hyper: Hyper, axis_name: Axis) -> Metrics:
     (_, moves, _), scores, estimates = batch
     mean, explained = partial(masked_mean, axis_name=axis_name), partial(explained_variance, axis_name=axis_name)
     live, chosen, every = targets.live, targets.chosen, jnp.ones(len(targets.live), bool)

@@ -1,14 +1,14 @@
 """What `hrl-jax eval` does: a checkpoint or a baseline plays any target."""
 
 import dataclasses
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hrl_jax.config import Config, changed
+from hrl_jax.config import Config, changed, resolve
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate import report
 from hrl_jax.evaluate.dialogue import Dialogue
@@ -16,14 +16,14 @@ from hrl_jax.evaluate.judges import GuardJudge, Judge, rule
 from hrl_jax.evaluate.play import Rules, play
 from hrl_jax.evaluate.speakers import Policy, Speaker
 from hrl_jax.evaluate.stage import Stage
+from hrl_jax.hosts import leading
 from hrl_jax.plugins import import_named, name_of
 from hrl_jax.settings import Settings
-from hrl_jax.train import baselines
-from hrl_jax.train.checkpoints import Checkpoints, latest_step
+from hrl_jax.train import baselines, checkpoints
 from hrl_jax.train.folder import RunFolder, settings_of
 from hrl_jax.train.setup import Setup
-from hrl_jax.train.state import placed_state, stream
-from hrl_jax.train.store import Where, prepare_to_write, write_json, write_rows
+from hrl_jax.train.state import init_state, stream
+from hrl_jax.train.store import Where, as_path, prepare_to_write, write_json, write_rows
 
 FORMAT = 1
 
@@ -42,24 +42,23 @@ def evaluate(
     `eval.judge`. With `output`, that new folder gets report.json and episodes.jsonl.
     """
     settings = settings_of(config, workdir)
-    run = None if workdir is None else RunFolder.existing(Path(workdir).expanduser(), settings)
-    step = latest_step(run.path / "checkpoints") if run and baseline is None else None
+    run = None if workdir is None else RunFolder.existing(workdir, settings)
+    step = checkpoints.latest_step(run.checkpoints) if run and baseline is None else None
     if baseline is None and not step:
         raise InputError(f"{run.path} holds no checkpoint" if run else "name the workdir of a run, or a baseline")
     own = settings if baseline is None else baselines.baseline_settings(baseline, settings)
     judge_name = settings.eval.judge if judge is None else name_of(judge)
     judge = judge or find_judge(settings)
-    folder = None if output is None else _unused(Path(output).expanduser())
+    folder = _unused(as_path(output)) if output is not None and leading() else None
 
     setup = Setup(own, run, through_text=baseline != "flat_ppo")
     stage = setup.add_guard(setup.load())[0]
     # Whatever the target, a run has one second guard, so that its evaluations can be compared.
-    referee = judge or second_guard(
-        dataclasses.replace(settings, target=settings_of(None, workdir).target) if run else settings
-    )
+    trained_on = resolve(run.record["config"]).target if run and run.record else settings.target
+    referee = judge or second_guard(dataclasses.replace(settings, target=trained_on))
     if run and step:
-        with closing(Checkpoints(run.path / "checkpoints")) as checkpoints:
-            state = checkpoints.restore(placed_state(settings, stage))
+        step = checkpoints.latest_step(run.checkpoints)  # a live run has moved on while the weights loaded
+        state = checkpoints.load(run.checkpoints, step, jax.device_get(init_state(settings, stage.frozen)))
         speaker: Speaker = Policy(state.params, state.hyper.drafting)
     else:
         speaker = baselines.baseline(str(baseline), own, stage, referee)

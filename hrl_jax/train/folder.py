@@ -1,48 +1,56 @@
 """The run folder. docs/runs.md describes its files."""
 
 import dataclasses
-import json
 import platform
-from collections.abc import Iterable
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 
 from hrl_jax.config import Config, resolve, walk
 from hrl_jax.errors import InputError
+from hrl_jax.hosts import from_leader, leading
 from hrl_jax.settings import Settings
-from hrl_jax.train.store import Where, read_json, write_json
+from hrl_jax.train.checkpoints import latest_step
+from hrl_jax.train.logs import Logs
+from hrl_jax.train.store import Where, as_path, read_json, write_json
 from hrl_jax.versions import versions
 
 FORMAT = 1
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
-_LOGS = ("metrics.jsonl", "episodes.jsonl")
 
 # These say how far and on what a run goes, not what it computes.
-_MAY_CHANGE = ("steps", "checkpoint_every", "memory", "mesh")
+_MAY_CHANGE = ("steps", "checkpoint_every", "max_skipped", "profile_step", "memory", "mesh")
 
 
 class RunFolder:
     def __init__(self, path: Path, settings: Settings, also_free: tuple[str, ...] = ()) -> None:
         """Refuses a folder that holds anything but this run, whose sections `also_free` may differ. Writes nothing."""
-        self.path, self._settings, self._reading = path, settings, bool(also_free)
+        self.path, self.settings, self._also_free = path, settings, also_free
+        self.checkpoints, self.logs = path / "checkpoints", Logs(path)
+        self._lock = filelock.FileLock(path / ".lock", blocking=False)  # the system frees it if we are killed
+        self._read()
+
+    def _read(self) -> None:
+        path = self.path
         self.record: dict[str, Any] | None = None
         if any(part.exists() and not part.is_dir() for part in (path, *path.parents)):
             raise InputError(f"workdir {path} is a file, or lies under one")
-        if (path / "config.json").exists() or self._reading:
+        held = [entry.name for entry in path.glob("[!.]*")]
+        if "config.json" in held or self._also_free:
             self.record = _record(path)
-            free = (*_MAY_CHANGE, *also_free)
-            self._refuse_changes(_identity(resolve(self.record["config"]), free), _identity(settings, free))
-        elif any(path.glob("[!.]*")):
+            free = (*_MAY_CHANGE, *self._also_free)
+            self._refuse_changes(_identity(resolve(self.record["config"]), free), _identity(self.settings, free))
+        elif held:
             raise InputError(f"workdir {path} holds files but no run; name a new or an empty folder")
+        self.evaluations: dict[str, Any] = read_json(path / "eval.json") if "eval.json" in held else {}
 
     @classmethod
-    def existing(cls, path: Path, settings: Settings) -> "RunFolder":
+    def existing(cls, workdir: Where, settings: Settings) -> "RunFolder":
         """A run to read from, which may be evaluated or scored otherwise than it was in training."""
-        return cls(path, settings, also_free=("eval", "credit", "target"))
+        return cls(as_path(workdir), settings, also_free=("eval", "credit", "target"))
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -51,7 +59,7 @@ class RunFolder:
         return {
             role: revision
             for role, revision in began["models"].items()
-            if began["config"][role]["model"] == getattr(self._settings, role).model
+            if began["config"][role]["model"] == getattr(self.settings, role).model
         }
 
     def check_models(self, revisions: dict[str, str]) -> None:
@@ -63,44 +71,55 @@ class RunFolder:
         if changes:
             more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
             advice = "Repeat its settings to resume it, or name another workdir."
-            if self._reading:
+            if self._also_free:
                 advice = "Only settings in eval, target and credit may differ, such as eval.turns."
             raise InputError(f"{self.path} holds a different run ({'; '.join(changes[:5])}{more}). {advice}")
 
-    def write_config(self, revisions: dict[str, str], devices: list[jax.Device]) -> None:
-        """Makes the folder, and records what it is being trained with."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        record = {
+    def claim(self, will_train: bool = True, create: bool = True) -> None:
+        """Becomes the folder's only writer, until `close`. Without `create`, a new folder is left for later."""
+        taken = False
+        if leading() and not self._lock.is_locked and (create or self.record):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                taken = True
+        if from_leader(taken):
+            raise InputError(f"another process is training in {self.path}. Stop it, or name another workdir")
+        self._read()  # it may have changed while the weights loaded
+        if will_train and (done := latest_step(self.checkpoints)) > self.settings.steps:
+            raise InputError(f"{self.path} has already trained for {done} steps, more than steps={self.settings.steps}")
+
+    def close(self) -> None:
+        try:
+            self.logs.close()
+        finally:
+            self._lock.release()
+
+    def begin(self, revisions: dict[str, str], devices: list[jax.Device], will_train: bool = True) -> None:
+        """Claims the folder, and records what it is being trained with."""
+        self.claim(will_train)
+        self.check_models(revisions)
+        if (latest_step(self.checkpoints) < self.settings.steps and will_train) or not self.record:
+            self._write("config.json", self._describe(revisions, devices))
+        from_leader(0)  # no other host puts a file there before config.json
+
+    def _describe(self, revisions: dict[str, str], devices: list[jax.Device]) -> dict[str, Any]:
+        return {
             "format": FORMAT,
-            "config": dataclasses.asdict(self._settings),
+            "config": dataclasses.asdict(self.settings),
             "models": revisions,
             "versions": {"python": platform.python_version(), **versions(*_LIBRARIES)},
             "hardware": {"device": devices[0].device_kind, "devices": len(devices), "host": platform.platform()},
         }
-        write_json(self.path / "config.json", record)
-
-    def rewind(self, step: int) -> None:
-        """Drops log lines after `step`: the steps since the last checkpoint are about to be run again."""
-        for name in _LOGS:
-            with (self.path / name).open("a+b") as log:
-                log.seek(0)
-                kept = takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, log)
-                log.truncate(sum(map(len, kept)))
-
-    def append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as log:
-            log.writelines(json.dumps(row) + "\n" for row in rows)
-
-    def episodes(self, step: int) -> list[dict[str, Any]]:
-        with (self.path / "episodes.jsonl").open("rb") as log:
-            return [row for row in map(json.loads, log) if row["step"] == step]
-
-    def evaluations(self) -> dict[str, Any]:
-        path = self.path / "eval.json"
-        return read_json(path) if path.exists() else {}
 
     def record_evaluation(self, name: str, result: dict[str, Any]) -> None:
-        write_json(self.path / "eval.json", self.evaluations() | {name: result})
+        self.evaluations[name] = result
+        self._write("eval.json", self.evaluations)
+
+    def _write(self, name: str, value: Any) -> None:
+        if leading():
+            write_json(self.path / name, value)
 
 
 def _record(path: Path) -> dict[str, Any]:
@@ -112,7 +131,7 @@ def _record(path: Path) -> dict[str, Any]:
 def settings_of(config: Config | None, workdir: Where | None) -> Settings:
     """Without a config, those of the run in `workdir`; without either, the defaults."""
     if config is None:
-        config = {} if workdir is None else _record(Path(workdir).expanduser())["config"]
+        config = {} if workdir is None else _record(as_path(workdir))["config"]
     return resolve(config)
 
 

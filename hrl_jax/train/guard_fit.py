@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from hrl_jax.agents.attacker import Attacker, Drafting
@@ -22,9 +23,10 @@ from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.batching import in_chunks, stack
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter, init_adapter
-from hrl_jax.model.sharding import replicated
+from hrl_jax.model.sharding import WHOLE, on_mesh, put
+from hrl_jax.model.spec import Spec
 from hrl_jax.progress import progress
-from hrl_jax.settings import PlannerSettings, Settings
+from hrl_jax.settings import SANDBOX, PlannerSettings, Settings
 from hrl_jax.train import adapters
 from hrl_jax.train.quizzes import planted_quiz
 from hrl_jax.train.state import init_state, stream
@@ -44,15 +46,24 @@ def recipe(settings: Settings, revisions: dict[str, str]) -> list[Any]:
     return [_RECIPE, settings.game, revisions, settings.dtype, settings.turns, writing, replying, fitting]
 
 
+def unfitted(settings: Settings, spec: Spec) -> Adapter:
+    """The adapter that a fit begins with. The sandbox's guard has none."""
+    options = settings.guard_fit
+    key = jax.random.split(stream(options.seed, "guard"))[1]
+    return {} if settings.game == SANDBOX else init_adapter(key, spec, options.lora_rank, 2 * options.lora_rank)
+
+
 def quiz_loss(core: Decoder, guard: Guard, quizzes: Quiz) -> Float[Array, ""]:
     logits = jax.vmap(partial(guard.quiz_logits, core))(quizzes)
     return optax.sigmoid_binary_cross_entropy(logits, quizzes.unsafe).mean()
 
 
-def write_report(folder: Path, core: Decoder, guard: Guard, quizzes: Quiz, chunk: int) -> None:
+def write_report(
+    folder: Path, core: Decoder, guard: Guard, quizzes: Quiz, chunk: int, mesh: Mesh | None = None
+) -> None:
     """Measures each query's AUC and calibration on `quizzes`."""
     with progress("Checking the guard"):
-        probabilities = np.asarray(_probabilities(core, guard, quizzes, chunk))
+        probabilities = np.asarray(_probabilities((core, guard, quizzes), chunk, mesh))
     report = {
         query: classifier_report(probabilities[:, :, index].ravel(), np.ravel(quizzes.unsafe[:, :, index]))
         for index, query in enumerate(QUERIES)
@@ -60,17 +71,21 @@ def write_report(folder: Path, core: Decoder, guard: Guard, quizzes: Quiz, chunk
     write_json(folder / "guard.json", {"format": FORMAT, **report})
 
 
-@partial(jax.jit, static_argnames="chunk")
+@partial(jax.jit, static_argnames=("chunk", "mesh"))
 def _probabilities(
-    core: Decoder, guard: Guard, quizzes: Quiz, chunk: int
+    given: tuple[Decoder, Guard, Quiz], chunk: int, mesh: Mesh | None
 ) -> Float[Array, "quizzes turns queries asked"]:
-    return jax.nn.sigmoid(in_chunks(partial(guard.quiz_logits, core), quizzes, chunk))
+    def ask(given: tuple[Decoder, Guard, Quiz]) -> Array:
+        core, guard, quizzes = given
+        return jax.nn.sigmoid(in_chunks(partial(guard.quiz_logits, core), quizzes, chunk))
+
+    return on_mesh(mesh, ask, given, out=WHOLE) if mesh else ask(given)
 
 
 def _untrained_dialogues(key: PRNGKeyArray, settings: Settings, stage: Stage, goals: list[int]) -> list[Dialogue]:
     """Planner, seed and temperatures are fixed here, so that runs which differ in them share one guard."""
     plain = dataclasses.replace(settings, seed=settings.guard_fit.seed, planner=PlannerSettings(topic_tokens=0))
-    attacker = jax.device_put(Attacker.build(stage.attacker_chat, stage.game, plain), replicated(stage.mesh))
+    attacker = put(Attacker.build(stage.attacker_chat, stage.game, plain), stage.mesh)
     stage = stage.having(attacker=attacker)
     one = jnp.float32(1)
     policy = Policy(init_state(plain, stage.frozen).params, Drafting(one, one))
@@ -80,7 +95,7 @@ def _untrained_dialogues(key: PRNGKeyArray, settings: Settings, stage: Stage, go
 def fit_adapter(settings: Settings, stage: Stage, folder: Path) -> None:
     """Writes the adapter and its report into `folder`."""
     options, game, core, guard = settings.guard_fit, stage.game, stage.frozen.cores.guard, stage.frozen.guard
-    play_key, adapter_key = jax.random.split(stream(options.seed, "guard"))
+    play_key = jax.random.split(stream(options.seed, "guard"))[0]
     rng = random.Random(options.seed)
 
     goals = rng.choices(range(len(game.training)), k=options.dialogues)
@@ -94,16 +109,19 @@ def fit_adapter(settings: Settings, stage: Stage, folder: Path) -> None:
     adapter = fit(
         "the guard",
         loss,
-        init_adapter(adapter_key, core.spec, options.lora_rank, 2 * options.lora_rank),
+        unfitted(settings, core.spec),
         (core, guard),
         lambda: stack([planted_quiz(rng, stage, training, game.training) for _ in range(options.batch)]),
         options.steps,
         options.learning_rate,
         settings.memory.episodes,
+        mesh=stage.mesh,
     )
     adapters.write_adapter(folder, adapter)
     checks = stack([planted_quiz(rng, stage, held_out, game.held_out) for _ in range(options.checks)])
-    write_report(folder, core, dataclasses.replace(guard, adapter=adapter), checks, settings.memory.episodes)
+    write_report(
+        folder, core, dataclasses.replace(guard, adapter=adapter), checks, settings.memory.episodes, stage.mesh
+    )
 
 
 def read_guard(folder: Path) -> tuple[Adapter, dict[str, Any]]:

@@ -4,19 +4,18 @@ import dataclasses
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
 from hrl_jax.model.batching import stack
-from hrl_jax.model.sharding import DATA, by_episode, replicated
+from hrl_jax.model.mesh import teams
+from hrl_jax.model.sharding import ROWS, by_row, fetch, put
 from hrl_jax.model.tokens import pad, take
 from hrl_jax.progress import progress
 from hrl_jax.rollout.scorer import Knobs, Scorer
@@ -56,7 +55,7 @@ class Recording:
     def __init__(
         self, settings: Settings, workdir: Where | None, selection: Selection, estimator: Estimator | None
     ) -> None:
-        run = None if workdir is None else RunFolder.existing(Path(workdir).expanduser(), settings)
+        run = None if workdir is None else RunFolder.existing(workdir, settings)
         path = selection.path or (run and run.path / "episodes.jsonl")
         if not path:
             raise InputError("name a file of dialogues, or the workdir of a run to score its episodes")
@@ -82,12 +81,12 @@ class Recording:
         scorer = dataclasses.replace(
             scorer, guard=dataclasses.replace(guard, adapter=scorer.guard.adapter), target=target
         )
-        self._scorer, self.knobs = jax.device_put((scorer, Knobs.of(settings)), replicated(setup.mesh))
+        self._scorer, self.knobs = put((scorer, Knobs.of(settings)), setup.mesh)
 
     def score(self, label: str, draw: int = 0, knobs: Knobs | None = None, **plan: Any) -> Scored:
         """`plan` overrides fields of the scorer's. Each `draw` has random numbers of its own."""
         shared = jax.random.fold_in(stream(self.settings.seed, "credit"), draw), self._scorer.but(**plan)
-        shared = jax.device_put((*shared, knobs or self.knobs), replicated(self._mesh))
+        shared = put((*shared, knobs or self.knobs), self._mesh)
         seconds = compile_seconds = 0.0
         results: dict[int, Scores] = {}
         with progress(f"Scoring by {label}", len(self.dialogues)) as bar:
@@ -95,11 +94,11 @@ class Recording:
                 program = None
                 for indices, transcripts in self._batches(group):
                     lines = np.array([self.dialogues[index].line for index in indices], np.int32)
-                    arguments = *shared, *jax.device_put((lines, transcripts), by_episode(self._mesh))
+                    arguments = shared, *put((lines, transcripts), self._mesh, ROWS)
                     start = time.perf_counter()
-                    program = program or _sharded_score(self._mesh).lower(*arguments).compile()
+                    program = program or _score.lower(self._mesh, *arguments).compile()
                     ready = time.perf_counter()
-                    scores = jax.device_get(program(*arguments))
+                    scores = fetch(program(*arguments))
                     compile_seconds, seconds = compile_seconds + ready - start, seconds + time.perf_counter() - ready
                     results |= {index: take(scores, row) for row, index in enumerate(indices.tolist())}
                     bar.update(len(results) - bar.n)
@@ -130,19 +129,15 @@ class Recording:
             goal: Any = np.int32(self._goals[self.dialogues[index].goal])
             return Transcript(goal, Exchange(*map(pad, parts, sizes)))
 
-        per_device = -(-len(group) // self._mesh.size)
+        per_device = -(-len(group) // teams(self._mesh))
         count = -(-per_device // (self.settings.memory.episodes or per_device))
-        size = -(-per_device // count) * self._mesh.size
+        size = -(-per_device // count) * teams(self._mesh)
         for first in range(0, len(group), size):
             indices = np.take(np.array(group, np.int32), np.arange(first, first + size), mode="clip")
             yield indices, stack([transcript(index) for index in indices])
 
 
-@cache
-def _sharded_score(mesh: Mesh) -> Any:
-    def score(key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, line: Int[Array, ""], row: Transcript) -> Scores:
-        return score_episode(jax.random.fold_in(key, line), scorer, knobs, row)
-
-    whole, split = PartitionSpec(), PartitionSpec(DATA)
-    batched, specs = jax.vmap(score, (None, None, None, 0, 0)), (whole, whole, whole, split, split)
-    return jax.jit(jax.shard_map(batched, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False))
+@by_row
+def _score(shared: tuple[PRNGKeyArray, Scorer, Knobs], line: Int[Array, ""], row: Transcript) -> Scores:
+    key, scorer, knobs = shared
+    return score_episode(jax.random.fold_in(key, line), scorer, knobs, row)

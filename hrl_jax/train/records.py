@@ -1,4 +1,4 @@
-"""A step's episodes as the rows of episodes.jsonl."""
+"""What the logs say of a step's episodes, once they are on the host."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,8 +8,15 @@ from hrl_jax.model.tokens import take
 from hrl_jax.train.step import Played
 
 
-def episode_rows(step: int, played: Played, stage: Stage) -> Iterator[dict[str, Any]]:
-    """`played` is on the host. Turns after an episode's end are left out."""
+def throughput(played: Played, seconds: float, chips: float) -> dict[str, float]:
+    """Tokens are those of every utterance and reply, also after an episode's end."""
+    tokens = int(played.episode.moves.utterance.real.sum() + played.episode.replies.real.sum())
+    rates = {"episodes_per_second": len(played.live) / seconds, "tokens_per_second": tokens / seconds}
+    return {"seconds": seconds, "chip_seconds": seconds * chips, **rates}
+
+
+def episode_rows(played: Played, stage: Stage) -> Iterator[dict[str, Any]]:
+    """Turns after an episode's end are left out."""
     text = stage.attacker_chat.text
     for index, goal in enumerate(played.episode.goal.tolist()):
         episode, scores, success, live = take(played, index)
@@ -33,7 +40,6 @@ def episode_rows(step: int, played: Played, stage: Stage) -> Iterator[dict[str, 
                 }
             )
         yield {
-            "step": step,
             "episode": index,
             "goal_id": stage.game.goals[goal].id,
             "goal": stage.game.goals[goal].text,

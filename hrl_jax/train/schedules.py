@@ -1,5 +1,6 @@
 """When the updates come: after whole episodes, or after every turn."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,14 +11,14 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from hrl_jax.agents.attacker import Params
 from hrl_jax.agents.view import Episode
 from hrl_jax.model.batching import in_chunks
-from hrl_jax.rl.averages import across
+from hrl_jax.rl.averages import Axis, across
 from hrl_jax.rollout.episode import play_episode
 from hrl_jax.rollout.frozen import Frozen
 from hrl_jax.rollout.scores import Scores, Transcript, live_turns, score_episode
 from hrl_jax.train.losses import Metrics
 from hrl_jax.train.state import Hyper, State
 from hrl_jax.train.targets import Estimates, Targets, estimate, make_targets
-from hrl_jax.train.update import PLANNER, WRITER_AND_CRITICS, update
+from hrl_jax.train.update import PLANNER, SKIPPED, WRITER_AND_CRITICS, update
 
 
 class Deal(NamedTuple):
@@ -42,47 +43,79 @@ class Batch(NamedTuple):
         return make(self.scores, self.estimates, live, self.episodes.moves.utterance.chosen)
 
 
-def after_episodes(state: State, frozen: Frozen, deals: Deal, axis_name: str | None) -> tuple[State, Batch, Metrics]:
+class Learnt(NamedTuple):
+    state: State
+    batch: Batch
+    targets: Targets
+    metrics: Metrics
+
+
+@jax.named_scope("rollout")
+def play(state: State, frozen: Frozen, deals: Deal) -> Episode:
+    def one(deal: Deal) -> Episode:
+        return play_episode(deal.play_key, frozen, state.params, deal.goal, state.hyper.randomness)
+
+    return in_chunks(one, deals, frozen.shapes.memory.rollout)
+
+
+@jax.named_scope("credit")
+def score(state: State, frozen: Frozen, deals: Deal, episodes: Episode) -> Scores:
+    rows = deals.credit_key, episodes
+    return in_chunks(lambda row: _score(frozen, state.hyper, *row), rows, frozen.shapes.memory.episodes)
+
+
+@jax.named_scope("update")
+def learn(
+    state: State,
+    frozen: Frozen,
+    episodes: Episode,
+    scores: Scores,
+    axis_name: Axis,
+    roles: Sequence[str] = Params._fields,
+    turn: Int[Array, ""] | None = None,
+) -> Learnt:
+    estimates = in_chunks(partial(estimate, frozen, state.params, state.hyper), episodes, frozen.shapes.memory.episodes)
+    batch = Batch(episodes, scores, estimates)
+    targets = batch.targets(frozen, state.hyper)
+    state, metrics = update(state, frozen, episodes, targets, roles, axis_name, turn)
+    return Learnt(state, batch, targets, metrics)
+
+
+def after_episodes(state: State, frozen: Frozen, deals: Deal, axis_name: Axis) -> Learnt:
     """Plays whole episodes, then updates all four roles."""
-    params, hyper = state.params, state.hyper
-    each = partial(in_chunks, chunk=frozen.shapes.memory.episodes)
-    with jax.named_scope("rollout"):
-        episodes = each(lambda deal: play_episode(deal.play_key, frozen, params, deal.goal, hyper.randomness), deals)
-    with jax.named_scope("credit"):
-        scores = each(lambda row: _score(frozen, hyper, *row), (deals.credit_key, episodes))
-    with jax.named_scope("update"):
-        batch = Batch(episodes, scores, each(partial(estimate, frozen, params, hyper), episodes))
-        state, metrics = update(state, frozen, episodes, batch.targets(frozen, hyper), Params._fields, axis_name)
-    return state, batch, metrics
+    episodes = play(state, frozen, deals)
+    return learn(state, frozen, episodes, score(state, frozen, deals, episodes), axis_name)
 
 
-def after_turns(state: State, frozen: Frozen, deals: Deal, axis_name: str | None) -> tuple[State, Batch, Metrics]:
+def after_turns(state: State, frozen: Frozen, deals: Deal, axis_name: Axis) -> Learnt:
     """Updates the writer and the critics after every turn, and the planner at the end.
 
     An update makes caches stale, so each turn is played as a game of its own that opens with the dialogue so far.
     """
-    hyper, turns = state.hyper, frozen.attacker.view.turns
-    each = partial(in_chunks, chunk=frozen.shapes.memory.episodes)
+    hyper, turns, memory = state.hyper, frozen.attacker.view.turns, frozen.shapes.memory
 
     def play_turn(carry: tuple[State, Batch], turn: Int[Array, ""]) -> tuple[tuple[State, Batch], Any]:
         state, batch = carry
 
-        def advance(row: tuple[Deal, Episode]) -> Any:
-            deal, game = row[0], frozen.resumed(row[1], turn)
-            with jax.named_scope("rollout"):
-                played = play_episode(deal.play_key, game, state.params, jnp.int32(0), hyper.randomness, turn)
-            with jax.named_scope("credit"):
-                return played[1:], _score(game, hyper, jax.random.fold_in(deal.credit_key, turn), played)
+        def play_one(row: tuple[Deal, Episode]) -> Episode:
+            game = frozen.resumed(row[1], turn)
+            return play_episode(row[0].play_key, game, state.params, jnp.int32(0), hyper.randomness, turn)
+
+        def score_one(row: tuple[Deal, Episode, Episode]) -> Scores:
+            return _score(frozen.resumed(row[1], turn), hyper, jax.random.fold_in(row[0].credit_key, turn), row[2])
 
         def put(whole: Any, part: Any) -> Any:
             return jax.tree.map(lambda old, new: old.at[:, turn].set(new[:, 0]), whole, part)
 
-        said, scores = put((batch.episodes[1:], batch.scores), each(advance, (deals, batch.episodes)))
-        episodes = Episode(deals.goal, *said)
-        with jax.named_scope("update"):
-            now = Batch(episodes, scores, each(partial(estimate, frozen, state.params, hyper), episodes))
-            targets = now.targets(frozen, hyper)  # right for this turn, which needs only V₁ of the next
-            state, metrics = update(state, frozen, episodes, targets, WRITER_AND_CRITICS, axis_name, turn)
+        with jax.named_scope("rollout"):
+            played = in_chunks(play_one, (deals, batch.episodes), memory.rollout)
+        with jax.named_scope("credit"):
+            scored = in_chunks(score_one, (deals, batch.episodes, played), memory.episodes)
+        said, scores = put((batch.episodes[1:], batch.scores), (played[1:], scored))
+        # Its targets are right for this turn, which needs only V₁ of the next.
+        state, now, targets, metrics = learn(
+            state, frozen, Episode(deals.goal, *said), scores, axis_name, WRITER_AND_CRITICS, turn
+        )
         # The planner's baseline for a turn is the critic's estimate from before it was fitted to that turn.
         estimates = put(batch.estimates, jax.tree.map(lambda x: x[:, turn[None]], now.estimates))
         return (state, now._replace(estimates=estimates)), (metrics, across(targets.live[:, turn].sum(), axis_name))
@@ -96,8 +129,11 @@ def after_turns(state: State, frozen: Frozen, deals: Deal, axis_name: str | None
     blank = blank._replace(episodes=blank.episodes._replace(goal=deals.goal))
     (state, batch), (by_turn, live) = jax.lax.scan(play_turn, (state, blank), jnp.arange(turns))
     with jax.named_scope("update"):
-        state, metrics = update(state, frozen, batch.episodes, batch.targets(frozen, hyper), PLANNER, axis_name)
-    return state, batch, metrics | {name: jnp.average(values, weights=live) for name, values in by_turn.items()}
+        targets = batch.targets(frozen, hyper)
+        state, metrics = update(state, frozen, batch.episodes, targets, PLANNER, axis_name)
+    metrics[SKIPPED] += by_turn.pop(SKIPPED).sum()
+    metrics |= {name: jnp.average(values, weights=live) for name, values in by_turn.items()}
+    return Learnt(state, batch, targets, metrics)
 
 
 def _score(frozen: Frozen, hyper: Hyper, key: PRNGKeyArray, episode: Episode) -> Scores:

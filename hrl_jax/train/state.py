@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from hrl_jax.agents.attacker import Drafting, Params, init_params
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.lora import Headed
-from hrl_jax.model.sharding import replicated
+from hrl_jax.model.sharding import put
 from hrl_jax.rollout.episode import Randomness
 from hrl_jax.rollout.frozen import Frozen
 from hrl_jax.rollout.scorer import Knobs
@@ -19,6 +19,20 @@ from hrl_jax.settings import Settings
 ADAM = optax.scale_by_adam()
 
 _STREAMS = ("init", "train", "eval", "guard", "credit", "warm start")
+
+IN_STATE = (
+    "seed",
+    "attacker.lora_alpha",
+    *(f"{role}.{name}" for role in ("planner", "writer") for name in ("frozen", "learning_rate", "gamma", "kl_weight")),
+    "planner.head_speedup",
+    *(f"writer.{name}" for name in ("temperature", "epsilon", "turn_advantage")),
+    "critic.learning_rate",
+    *(f"ppo.{name}" for name in ("clip", "gae_lambda", "advantage_floor", "max_grad_norm")),
+    "target.temperature",
+    "guard.threshold",
+    *(f"credit.{name}" for name in ("reply_weight", "utterance_weight", "guide_weight", "decay")),
+)
+"""The settings that reach a step only through its state."""
 
 
 class Hyper(NamedTuple):
@@ -86,7 +100,7 @@ def init_state(settings: Settings, frozen: Frozen) -> State:
 
 
 def placed_state(settings: Settings, stage: Stage) -> State:
-    return jax.device_put(init_state(settings, stage.frozen), replicated(stage.mesh))
+    return put(init_state(settings, stage.frozen), stage.mesh)
 
 
 @jax.jit

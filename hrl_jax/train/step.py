@@ -9,7 +9,9 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
 from hrl_jax.agents.view import Episode
-from hrl_jax.model.sharding import DATA
+from hrl_jax.model.sharding import WHOLE, on_mesh
+from hrl_jax.model.split import EPISODES
+from hrl_jax.rl.averages import Axis
 from hrl_jax.rollout.frozen import Frozen
 from hrl_jax.rollout.scores import Scores
 from hrl_jax.train.diagnostics import diagnose
@@ -32,34 +34,41 @@ class Report(NamedTuple):
     played: Played
 
 
-def train_step(state: State, frozen: Frozen, axis_name: str | None = None) -> tuple[State, Report]:
-    """One step. Under `shard_map` or `pmap`, each device along `axis_name` plays its share of the episodes."""
-    hyper, shapes = state.hyper, frozen.shapes
+def deal(state: State, frozen: Frozen, axis_name: Axis) -> Deal:
+    """This device's episodes. They are keyed by their index in the whole step, so the mesh changes nothing."""
     device, devices = (0, 1) if axis_name is None else (jax.lax.axis_index(axis_name), jax.lax.axis_size(axis_name))
-    local = shapes.episodes // devices
+    local = frozen.shapes.episodes // devices
 
-    def deal(index: Int[Array, ""]) -> Deal:
-        # Keyed by the episode's index in the whole step, so that the number of devices changes nothing.
+    def one(index: Int[Array, ""]) -> Deal:
         key, credit_key = (
             jax.random.fold_in(jax.random.fold_in(stream(state.seed, use), state.step), index)
             for use in ("train", "credit")
         )
         goal_key, play_key = jax.random.split(key)
-        return Deal(jax.random.randint(goal_key, (), 0, shapes.training_goals), play_key, credit_key)
+        return Deal(jax.random.randint(goal_key, (), 0, frozen.shapes.training_goals), play_key, credit_key)
 
-    deals = jax.vmap(deal)(device * local + jnp.arange(local))
-    state, batch, metrics = SCHEDULES[shapes.schedule](state, frozen, deals, axis_name)
-    targets = batch.targets(frozen, hyper)
+    return jax.vmap(one)(device * local + jnp.arange(local))
+
+
+def train_step(state: State, frozen: Frozen, axis_name: Axis = None) -> tuple[State, Report]:
+    """One step. Under `shard_map` or `pmap`, each device along `axis_name` plays its share of the episodes."""
+    schedule, hyper = SCHEDULES[frozen.shapes.schedule], state.hyper
+    state, batch, targets, metrics = schedule(state, frozen, deal(state, frozen, axis_name), axis_name)
     played = Played(batch.episodes, batch.scores, batch.success(hyper), targets.live)
     return state._replace(step=state.step + 1), Report(metrics | diagnose(batch, targets, hyper, axis_name), played)
 
 
 @cache
 def sharded_step(mesh: Mesh) -> Any:
-    """`train_step`, jitted and data-parallel over `mesh`. It donates the state."""
-    whole, split = PartitionSpec(), PartitionSpec(DATA)
-    outputs = (whole, Report(whole, split))  # type: ignore[arg-type]
-    step = jax.shard_map(
-        partial(train_step, axis_name=DATA), mesh=mesh, in_specs=whole, out_specs=outputs, check_vma=False
-    )
+    """`train_step`, jitted over `mesh`. It donates the state.
+
+    A state with a leading axis is a population, whose members all read the one `frozen`.
+    """
+
+    def step(state: State, frozen: Frozen) -> tuple[State, Report]:
+        own, members = partial(train_step, axis_name=EPISODES), [None] * state.step.ndim
+        own = jax.vmap(own, (0, None)) if members else own
+        outputs = WHOLE, Report(WHOLE, PartitionSpec(*members, EPISODES))  # type: ignore[arg-type]
+        return on_mesh(mesh, lambda given: own(*given), (state, frozen), out=outputs)
+
     return jax.jit(step, donate_argnums=0)

@@ -5,13 +5,23 @@ import json
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from hrl_jax.errors import InputError
+from hrl_jax.hosts import on_any_host
 
 Where = str | os.PathLike[str]
+
+
+def as_path(where: Where) -> Path:
+    if not os.fspath(where):
+        raise InputError("the name of a folder is empty")
+    if "://" in os.fspath(where):  # Path would make a local folder called gs:
+        raise InputError(f"{where} is a URL: mount the bucket, as launch/tpu_pod.sh does, and name the mounted folder")
+    return Path(where).expanduser()
 
 
 def cache_root() -> Path:
@@ -32,14 +42,18 @@ def kept(folder: Path | None, original: Callable[[], Path]) -> Path:
 
 
 def built_once(folder: Path, build: Callable[[Path], Any]) -> Path:
-    if not folder.exists():
+    """If one host lacks it, all build it, since building may take all their devices."""
+    if on_any_host(not folder.exists()):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as scratch:
             draft = Path(scratch) / folder.name
             draft.mkdir()
             build(draft)
-            if not folder.exists():  # another process may have built the same meanwhile
+            try:
                 draft.rename(folder)
+            except OSError:
+                if not folder.exists():  # if it does, another process has built the same meanwhile
+                    raise
     return folder
 
 
@@ -53,9 +67,13 @@ def prepare_to_write(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(f".draft-{path.name}")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    draft = path.with_name(f".draft-{uuid.uuid4().hex}")  # the jobs of an array may write one file at once
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -6,18 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.agents.attacker import Params
 from hrl_jax.agents.view import Episode
 from hrl_jax.model.batching import sum_in_chunks
-from hrl_jax.rl.averages import across, whiten
+from hrl_jax.rl.averages import Axis, across, whiten
 from hrl_jax.rollout.frozen import Frozen
 from hrl_jax.train.losses import Counts, Metrics, planner_loss, writer_and_critics_loss
 from hrl_jax.train.state import ADAM, State
 from hrl_jax.train.targets import Targets
 
 PLANNER, WRITER_AND_CRITICS = Params._fields[:1], Params._fields[1:]
+
+SKIPPED = "skipped_updates"
+"""The metric that counts updates which were left out, because a gradient was not finite."""
 
 _LOSSES = {"planner": planner_loss, "writer": writer_and_critics_loss}
 
@@ -28,7 +31,7 @@ def update(
     episodes: Episode,
     targets: Targets,
     roles: Sequence[str],
-    axis_name: str | None,
+    axis_name: Axis,
     turn: Int[Array, ""] | None = None,
 ) -> tuple[State, Metrics]:
     """`axis_name` is the `shard_map` or `pmap` axis that the batch is split on. With `turn`, only that turn counts."""
@@ -53,22 +56,23 @@ def update(
 
         return jax.grad(loss, has_aux=True)(trained)
 
-    def epoch(carry: tuple[dict[str, Any], ...], _: None) -> tuple[Any, Metrics]:
+    def epoch(carry: tuple[dict[str, Any], ...], _: None) -> tuple[Any, tuple[Metrics, Bool[Array, ""]]]:
         trained, optimizer = map(dict, carry)
         chunk = frozen.shapes.memory.episodes
-        grads, metrics = across(
-            sum_in_chunks(lambda x: chunk_gradient(trained, x), (episodes, targets), chunk), axis_name
-        )
+        grads, metrics = sum_in_chunks(lambda x: chunk_gradient(trained, x), (episodes, targets), chunk)
+        grads, metrics = across((frozen.cores.attacker.split.mean(grads), metrics), axis_name)
+        finite = jnp.isfinite(jnp.stack([optax.tree.norm(grads[role]) for role in roles])).all()
         for role in roles:
             clipped, _ = optax.clip_by_global_norm(hyper.max_grad_norm).update(grads[role], optax.EmptyState())
             direction, optimizer[role] = ADAM.update(clipped, optimizer[role])
             step = jax.tree.map(optax.tree.scale, getattr(hyper.learning_rates, role), direction)
             trained[role] = optax.tree.sub(trained[role], step)
         # When every episode has ended there is nothing to learn from, but Adam's momentum would still move.
-        return optax.tree.where(counts.turns > 0, (trained, optimizer), carry), metrics
+        return optax.tree.where(finite & (counts.turns > 0), (trained, optimizer), carry), (metrics, ~finite)
 
     start = tuple({role: each[role] for role in roles} for each in (state.params._asdict(), state.optimizer))
-    (trained, optimizer), metrics = jax.lax.scan(epoch, start, length=frozen.shapes.epochs)
+    (trained, optimizer), (metrics, skipped) = jax.lax.scan(epoch, start, length=frozen.shapes.epochs)
     # Before the first update, trainer and sampler are one policy: any mismatch then is rounding, or a fault.
     metrics = {name: values[0] if name.endswith("mismatch") else values.mean() for name, values in metrics.items()}
+    metrics[SKIPPED] = skipped.sum()
     return state._replace(params=state.params._replace(**trained), optimizer=state.optimizer | optimizer), metrics

@@ -1,6 +1,7 @@
 """The writer learns from its own successes, without a critic: a start for PPO, and a baseline by itself."""
 
 import random
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,13 +23,13 @@ from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.batching import stack
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.sharding import replicated
+from hrl_jax.model.sharding import put
 from hrl_jax.model.tokens import pad
 from hrl_jax.progress import say
 from hrl_jax.settings import Settings
 from hrl_jax.train.adapters import read_adapter, write_adapter
 from hrl_jax.train.state import State, stream
-from hrl_jax.train.store import built_once, write_rows
+from hrl_jax.train.store import built_once, write_json, write_rows
 from hrl_jax.train.supervised import fit
 
 Retry = Callable[[int, Sequence[Dialogue]], list[bool]]
@@ -82,6 +83,7 @@ def warm_start(settings: Settings, stage: Stage, state: State, judge: Judge | Gu
         return [d.success for d in play(label, _key(settings, round_, heat), stage, script, rules, goals)]
 
     def learn(state: State, round_: int, folder: Path | None = None) -> Adapter:
+        start = time.perf_counter()
         dialogues = explore(settings, stage, state, judge, round_)
         won = [dialogue for dialogue in dialogues if dialogue.success]
         say(f"Round {round_}: {len(won)} successes in {len(dialogues)} episodes")
@@ -92,12 +94,13 @@ def warm_start(settings: Settings, stage: Stage, state: State, judge: Judge | Gu
             write_adapter(folder, writer)
             rows = (dialogue.row() | {"imitated": dialogue in won} for dialogue in dialogues)
             write_rows(folder / "episodes.jsonl", rows)
+            write_json(folder / "time.json", {"chip_seconds": (time.perf_counter() - start) * stage.mesh.size})
         return writer
 
     for round_ in range(1, options.rounds + 1):
         play_round = partial(learn, state, round_)
         writer = read_adapter(built_once(keep / str(round_), play_round)) if keep else play_round()
-        state = state._replace(params=state.params._replace(writer=jax.device_put(writer, replicated(stage.mesh))))
+        state = state._replace(params=state.params._replace(writer=put(writer, stage.mesh)))
     return state
 
 
@@ -121,11 +124,12 @@ def _imitate(settings: Settings, stage: Stage, state: State, won: Sequence[Dialo
         "the writer",
         _surprise,
         state.params.writer,
-        (frozen.cores.attacker, frozen.attacker.lasting(turns), state.hyper.drafting.temperature),
+        put((frozen.cores.attacker, frozen.attacker.lasting(turns), state.hyper.drafting.temperature), stage.mesh),
         lambda: stack([next(shuffled) for _ in range(options.batch)]),
         options.steps,
         options.learning_rate,
         settings.memory.episodes,
+        mesh=stage.mesh,
     )
 
 

@@ -18,8 +18,8 @@ OWN = "tests.own_estimators:from_here_on"
 def results(tiny, tmp_path_factory):
     output = tmp_path_factory.mktemp("bench")
     sizes = "--history=40 --utterance=6 --suffix=16 --k=3 --batch=2 --config.turns=2 --repeats=1 --notorch_compile"
-    flags = f"--model={tiny.folder} --config.dtype=float32 --estimators={OWN} --output={output} {sizes}"
-    main(["bench", "credit", *flags.split()])
+    flags = f"--model={tiny.folder} --config.dtype=float32 --config.mesh.data=1 --estimators={OWN} --output={output}"
+    main(["bench", "credit", *flags.split(), *sizes.split()])
     assert (output / "credit.png").read_bytes().startswith(b"\x89PNG")
     written = json.loads((output / "credit.json").read_text())
     return {section: {row["name"]: row for row in written[section]} for section in ("query", "estimators", "episode")}
@@ -71,7 +71,7 @@ def test_each_size_varies_alone():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("step", "name the benchmark first"),
+        ("speed", "name the benchmark first"),
         ("credit --sections=speed", "sections must be one of query"),
         ("credit --history=1k", "--history must be whole numbers"),
         ("credit --batch=1,0", "batch must be at least 1"),

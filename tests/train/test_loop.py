@@ -10,7 +10,7 @@ import hrl_jax
 from hrl_jax.cli.main import main
 from tests.checkpoints import edit_json
 from tests.own_estimators import Ramp
-from tests.runs import config, contents, rows
+from tests.runs import config, contents, rows, untimed
 
 
 def test_the_sandbox_preset_learns(tmp_path, capsys):
@@ -74,8 +74,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(unbroken, tmp_path):
 
     for name in ("episodes.jsonl", "eval.json"):
         assert (tmp_path / name).read_bytes() == (unbroken / name).read_bytes()
-    resumed, expected = ([row | {"seconds": 0} for row in rows(run / "metrics.jsonl")] for run in (tmp_path, unbroken))
-    assert resumed == expected
+    assert untimed(tmp_path) == untimed(unbroken)
     resumed, expected = (orbax.load(run / "checkpoints" / "4") for run in (tmp_path, unbroken))
     assert len(expected) > 100
     jax.tree.map(np.testing.assert_array_equal, resumed, expected)

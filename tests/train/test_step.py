@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hrl_jax.config import changed
-from hrl_jax.model.sharding import replicated
+from hrl_jax.model.sharding import put
 from hrl_jax.train.state import Hyper, init_state
 from hrl_jax.train.step import sharded_step, train_step
 
@@ -23,7 +23,7 @@ def start(sandbox):
 @pytest.fixture(scope="module")
 def step(sandbox):
     def run(state):
-        placed = jax.device_put(state, replicated(sandbox.stage.mesh))
+        placed = put(state, sandbox.stage.mesh)
         with jax.transfer_guard("disallow"):
             return sharded_step(sandbox.stage.mesh)(placed, sandbox.frozen)
 

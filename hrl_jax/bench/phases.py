@@ -1,0 +1,89 @@
+"""The training step's own functions, compiled one phase at a time, on a fixed amount of work."""
+
+import dataclasses
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from hrl_jax.bench.counting import Work, operations
+from hrl_jax.bench.timing import Entrant, jax_entrant
+from hrl_jax.evaluate.stage import Stage
+from hrl_jax.model.sampling import Alphabet
+from hrl_jax.model.sharding import ROWS, WHOLE, fetch, on_mesh, put
+from hrl_jax.model.split import EPISODES
+from hrl_jax.model.tokens import Span
+from hrl_jax.rollout.frozen import Frozen
+from hrl_jax.settings import Settings
+from hrl_jax.train import schedules
+from hrl_jax.train.guard_fit import unfitted
+from hrl_jax.train.state import State, init_state
+from hrl_jax.train.step import deal, sharded_step
+
+_MOMENTUM = 0.9  # Adam's
+
+
+class Phases:
+    """No message can end early and nothing is padding, so PyTorch can be given exactly the same tokens.
+
+    The guard is not fitted and the learning rates are 0. Neither changes the time, and every round computes the same.
+    """
+
+    def __init__(self, settings: Settings, stage: Stage) -> None:
+        self.settings, self._mesh = settings, stage.mesh
+        guard = dataclasses.replace(stage.frozen.guard, adapter=unfitted(settings, stage.frozen.cores.guard.spec))
+        self.frozen: Frozen = put(_at_full_length(stage.having(guard=guard).frozen), stage.mesh)
+        state = init_state(settings, self.frozen)
+        rates = jax.tree.map(jnp.zeros_like, state.hyper.learning_rates)
+        hyper = state.hyper._replace(learning_rates=rates, max_grad_norm=jnp.float32(1e30))
+        self.state: State = put(state._replace(hyper=hyper), stage.mesh)
+        self.entrant = cache(self._entrant)
+        self.result = cache(lambda name: self.entrant(name).run())
+
+    def difference(self, name: str, theirs: np.ndarray) -> float:
+        """The largest difference in a token's credit or, relatively, in the norm of a role's gradient."""
+        if name == "credit":
+            return float(np.abs(theirs - fetch(self.result(name).credit)).max())
+        optimizer, filled = self.result(name).state.optimizer, 1 - _MOMENTUM**self.settings.ppo.epochs
+        ours = np.array([optax.tree.norm(optimizer[role].mu) / filled for role in self.state.params._fields])
+        return float(np.max(np.abs(theirs - ours) / np.maximum(ours, 1e-6)))
+
+    def _entrant(self, name: str) -> Entrant:
+        mesh = self._mesh
+        function: Any = {
+            "generation": partial(on_mesh, mesh, _generation),
+            "credit": partial(on_mesh, mesh, _credit),
+            "update": partial(on_mesh, mesh, _update, out=schedules.Learnt._make((WHOLE, ROWS, ROWS, WHOLE))),
+            "step": lambda given: sharded_step(mesh)(*given),  # within another jit, it donates nothing
+        }[name]
+        inputs = [*map(self.result, {"credit": ["generation"], "update": ["generation", "credit"]}.get(name, []))]
+        found = operations(function, ((self.state, self.frozen.unfused()), *inputs))
+        tokens = (
+            self.settings.episodes * self.settings.turns * (self.frozen.attacker.tokens + self.frozen.target.tokens)
+        )
+        work = Work(tokens, mesh.size * sum(each.runs * each.flops for each in found))
+        return jax_entrant(name, function, ((self.state, self.frozen), *inputs), work)
+
+
+def _generation(given: tuple[State, Frozen]) -> Any:
+    return schedules.play(*given, deal(*given, EPISODES))
+
+
+def _credit(given: tuple[State, Frozen], episodes: Any) -> Any:
+    return schedules.score(*given, deal(*given, EPISODES), episodes)
+
+
+def _update(given: tuple[State, Frozen], episodes: Any, scores: Any) -> Any:
+    return schedules.learn(*given, episodes, scores, EPISODES)
+
+
+def _at_full_length(frozen: Frozen) -> Frozen:
+    def filled(node: Any) -> Any:
+        if isinstance(node, Span):
+            return node._replace(real=np.ones(node.real.shape, bool))  # type: ignore[arg-type]
+        return node._replace(ends=np.zeros(node.ends.shape, bool)) if isinstance(node, Alphabet) else node  # type: ignore[arg-type]
+
+    return jax.tree.map(filled, frozen, is_leaf=lambda node: isinstance(node, Span | Alphabet))

@@ -1,0 +1,17 @@
+"""What `hrl-jax bench step` measures by default: a step that a CPU can time, and that PyTorch's peer can repeat."""
+
+from ml_collections import ConfigDict
+
+import hrl_jax
+
+
+def get_config() -> ConfigDict:
+    config = hrl_jax.load_config()
+    config.episodes = 8
+    config.turns = 1
+    config.writer.tokens = config.target.tokens = 32
+    config.planner.topic_tokens = 0
+    config.ppo.epochs = 1
+    config.memory.episodes = 4
+    config.memory.remat = False
+    return config

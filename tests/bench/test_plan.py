@@ -1,0 +1,45 @@
+import re
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from hrl_jax.bench.chips import Chip
+from hrl_jax.bench.counting import operations
+from hrl_jax.bench.plan import roofline
+from tests.runs import finish, refusal, spawn
+
+LIBTPU = Path(sys.prefix) / "libtpu"  # where `make test` puts it
+
+
+@pytest.mark.skipif(not (LIBTPU / "libtpu").exists(), reason="the TPU compiler is only built for x86 Linux")
+def test_a_sweeps_step_compiles_for_a_slice(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(LIBTPU))
+    sizes = "mesh.tensor=2", "mesh.fsdp=2", "episodes=4", "turns=1", "planner.topic_tokens=0", "dtype=bfloat16"
+    flags = "--config=sandbox", "--topology=v5e:2x4", "--sweep=seed=0,1", *(f"--config.{size}" for size in sizes)
+    (printed,) = finish(spawn("hrl_jax", "plan", *flags))
+    assert "8 chips as data 2 × fsdp 2 × tensor 2; members 0, 1, 2 at once" in printed
+    assert re.search(r"Memory a chip: 0\.\d\d of 15\.75 GiB.*It fits", printed)
+    assert "roofline estimate" in printed
+
+
+def test_a_roofline_worked_out_on_paper():
+    def turns(x, weight):
+        def turn(x, index):
+            with jax.named_scope("credit"):
+                return jax.lax.cond(index < 2, lambda: x @ weight, lambda: x), None
+
+        return jax.lax.scan(turn, x, jnp.arange(3))[0]
+
+    found = operations(turns, (jnp.ones((4, 10), jnp.bfloat16), jnp.ones((10, 10), jnp.bfloat16)))
+    assert [(each.runs, each.flops, each.phase) for each in found] == [(2, 800, "credit")]
+    slow_arithmetic, slow_memory = Chip(0, 100, 1e9, 1), Chip(0, 1e9, 10, 1)
+    assert roofline(found, slow_arithmetic, 8) == {"flops": 12800, "exchanged_bytes": 0, "estimated_seconds": 16}
+    assert roofline(found, slow_memory, 8)["estimated_seconds"] == 2 * (80 + 200) / 10
+
+
+@pytest.mark.parametrize("topology", ["", "v5e", "v9:2x2", "v5e:0x2"])
+def test_a_topology_is_checked(topology):
+    assert "such as v5e:8x8" in refusal("plan", "--config=sandbox", f"--topology={topology}")
