@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Benchmarks credit at the 1B and 8B shapes on one GPU, with random weights and no network.
+# Benchmarks credit and a training step at the 1B and 8B shapes on one GPU, with random weights and no network.
 # usage: launch/gpu_bench.sh [--dry-run] [OUTPUT_FOLDER]
 set -euo pipefail
 
@@ -18,21 +18,25 @@ export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0}
 PYTHONPATH=$(cd "$(dirname "$0")/.." && pwd)${PYTHONPATH:+:$PYTHONPATH}
 export PYTHONPATH
 
-# The limits add up to less than 8 minutes. Results are saved as they come, so a run that is cut off keeps them.
+# Each limit is in seconds. The two of credit, which come first and save as they go, add up to less than 8 minutes.
 status=0
 bench() {
-  local seconds=$1 size=$2 model=$3
-  local command=(timeout --kill-after=5 "$seconds" "$python" -m hrl_jax bench credit "--model=random:$model"
-    "--output=$output/$size" --estimators=pairwise --noparts --repeats=7)
+  local seconds=$1 what=$2 size=$3 model=$4
+  local command=(timeout --kill-after=5 "$seconds" "$python" -m hrl_jax bench "$what" "--model=random:$model"
+    "--output=$output/$size" "${@:5}")
   if $dry_run; then
     printf '%q ' "${command[@]}"
     echo
   elif ! "${command[@]}"; then
-    echo "The $size benchmark failed or passed its $seconds seconds. What it finished is in $output/$size." >&2
+    echo "The $size benchmark of $what failed or passed its $seconds seconds. Any results are in $output/$size." >&2
     status=1
   fi
 }
 
-bench 200 1B meta-llama/Llama-3.2-1B-Instruct
-bench 260 8B meta-llama/Llama-3.1-8B-Instruct
+small=(1B meta-llama/Llama-3.2-1B-Instruct)
+large=(8B meta-llama/Llama-3.1-8B-Instruct)
+bench 200 credit "${small[@]}" --estimators=pairwise --noparts --repeats=7
+bench 260 credit "${large[@]}" --estimators=pairwise --noparts --repeats=7
+bench 500 step "${small[@]}" --config.episodes=32 --notorch_compile
+bench 500 step "${large[@]}" --config.episodes=32 --notorch_compile --config.memory.remat
 exit $status

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Submits an hrl-jax command to Slurm. The job saves before its time limit, and goes back into the queue.
+#
+# usage: launch/slurm.sh [--dry-run] [SBATCH_OPTION ...] -- train --config=paper --workdir=SHARED_FOLDER ...
+#
+# JAX wants a task for each GPU: --nodes=2 --ntasks-per-node=8 --gpus-per-node=8. With --array, each job trains one
+# member of a sweep. $PYTHON names the interpreter. A later --signal replaces ours, whose notice must outlast a step.
+set -euo pipefail
+
+dry_run=false
+if [[ ${1:-} == --dry-run ]]; then
+  dry_run=true
+  shift
+fi
+options=()
+while [[ $# -gt 0 && $1 != -- ]]; do
+  options+=("$1")
+  shift
+done
+if [[ $# -lt 2 ]]; then
+  echo "slurm.sh: give an hrl-jax command after --" >&2
+  exit 1
+fi
+shift
+
+job=$(dirname "$0")/slurm_job.sh
+submit=(sbatch --job-name=hrl-jax --requeue --signal=TERM@300 --open-mode=append "${options[@]}" "$job" "$@")
+if $dry_run; then
+  printf '%q ' "${submit[@]}"
+  echo
+  exec "$job" --dry-run "$@"
+fi
+exec "${submit[@]}"
