@@ -140,7 +140,7 @@ class MemorySettings:
     episodes: int = setting(8, "Episodes that a device scores, and trains on, at once; 0 is all.", least=0)
     masks: int = setting(0, "Masks of an utterance that are scored at once; 0 is as many as fit.", least=0)
     eval_episodes: int = setting(32, "Episodes that a device evaluates at once; 0 is all.", least=0)
-    remat: bool = setting(True, "Recompute layers in the backward pass: less memory, more time.")
+    remat: bool = setting(True, "Recompute projections in the backward pass too: less memory, more time.")
     fused_attention: bool = setting(True, "Use a GPU's or TPU's attention kernel for bfloat16 forward passes.")
 
 

@@ -34,7 +34,9 @@ class TorchStep:
             run: Any = self._generation()
             return Entrant(name, run, 0, peak_memory(run), ours.work)
         update = TorchUpdate(self._peer, self._ours)
-        return Entrant(name, update.run, 0, peak_memory(partial(update.run, most_chunks=1)), ours.work)
+        seconds, size = timed(update.best_size)
+        run = partial(update.run, size)
+        return Entrant(name, run, seconds, peak_memory(partial(run, most_chunks=1)), ours.work, f"micro-batch {size}")
 
     def _generation(self) -> Any:
         """A pass for the planner, and `generate` with a cache for the writer and for the target."""

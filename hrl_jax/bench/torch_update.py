@@ -1,6 +1,8 @@
 """The update of all four roles with PEFT's LoRA, from the same adapters, episodes and advantages as ours."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hrl_jax.bench.phases import Phases
+from hrl_jax.bench.timing import warm_timed
 from hrl_jax.bench.torch_peer import TorchPeer
 from hrl_jax.bench.torch_tuning import sharing_weights
 from hrl_jax.model.history import pack_episode
@@ -72,10 +75,17 @@ class TorchUpdate:
             "moves": episodes.moves,
         }
 
-    def run(self, most_chunks: int | None = None) -> np.ndarray:
+    def best_size(self) -> int:
+        """Its fastest micro-batch, of ours and the next two doublings that fit."""
+        episodes, seconds = self._settings.episodes, {}
+        with suppress(torch.OutOfMemoryError):
+            for size in sorted({min((self._settings.memory.episodes or episodes) * n, episodes) for n in (1, 2, 4)}):
+                seconds[size] = warm_timed(partial(self.run, size, most_chunks=1))[0] / size
+        return min(seconds, key=seconds.__getitem__, default=1)
+
+    def run(self, size: int, most_chunks: int | None = None) -> np.ndarray:
         """The passes that the advantages need, then every epoch. Returns the norm of each role's gradient."""
         settings = self._settings
-        size = settings.memory.episodes or settings.episodes
         starts = islice(range(0, settings.episodes, size), most_chunks)
         chunks = [take(self._data, slice(start, start + size)) for start in starts]
         with torch.no_grad():

@@ -12,6 +12,6 @@ def get_config() -> ConfigDict:
     config.writer.tokens = config.target.tokens = 32
     config.planner.topic_tokens = 0
     config.ppo.epochs = 1
-    config.memory.episodes = 4
+    config.memory.episodes = 2
     config.memory.remat = False
     return config

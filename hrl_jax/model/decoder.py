@@ -11,9 +11,9 @@ from hrl_jax.errors import InputError
 from hrl_jax.model.attention import Piece, attend, attention_from, rotary_angles, rotate
 from hrl_jax.model.cache import Cache, Past
 from hrl_jax.model.kernels import attend_fast
-from hrl_jax.model.layer import Layer, after_attention, before_attention, norm, one_layer
+from hrl_jax.model.layer import PROJECTED, Layer, after_attention, before_attention, indexed, norm
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.products import contract
+from hrl_jax.model.products import linear
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.split import Split
 from hrl_jax.model.tokens import Packed, as_span, line, take
@@ -31,7 +31,7 @@ class Decoder(nnx.Module):
     """A frozen core, and a pytree. Matrices multiply in `dtype`; the residual stream, norms and softmax are float32.
 
     Weights are stacked over layers and run under `scan`, so compile time does not grow with depth.
-    With `remat`, a backward pass recomputes each layer instead of keeping its activations.
+    A backward pass keeps each layer's input and, without `remat`, its projections' results. It recomputes the rest.
     """
 
     def __init__(
@@ -70,14 +70,13 @@ class Decoder(nnx.Module):
         """The model as a device sees it within `shard_map`. It returns what the whole would, but for its caches."""
         other = self.computing(self.dtype, self.fused)
         other.split, other.spec = split, split.spec(self.spec)
-        other.remat |= split.fsdp > 1  # or a backward pass would keep every layer that it had gathered
         return other
 
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         return self.split.joined(self._own_embedding(ids))
 
     def _own_embedding(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens part"]:
-        return self.split.gathered("embedding", self.embedding[...])[ids].astype(jnp.float32)
+        return indexed(self.split.gathered("embedding", self.embedding[...]), ids).astype(jnp.float32)
 
     def unembed(
         self, hidden: Float[Array, "*batch width"], only: Int[Array, " labels"] | None = None
@@ -85,7 +84,7 @@ class Decoder(nnx.Module):
         """Logits, of the whole vocabulary or, in full float32, of a few labels."""
         table, split = (self.embedding if self.lm_head is None else self.lm_head)[...], self.split
         rows = table.astype(self.dtype) if only is None else table[only].astype(jnp.float32)
-        return split.sum(contract("...d,vd->...v", split.part(hidden), split.gathered("lm_head", rows)))
+        return split.sum(linear(split.part(hidden), split.gathered("lm_head", rows)))
 
     def __call__(
         self,
@@ -118,15 +117,15 @@ class Decoder(nnx.Module):
         stacked = {name: weight[...] for name, weight in self.layers.items()}
 
         def block(x: Float[Array, "tokens part"], scanned: Any, only: Array | None = None) -> tuple[Array, Any]:
-            index, layer, lora = scanned
-            layer = layer or {name: one_layer(weight, index) for name, weight in stacked.items()}
+            index, lora = scanned
+            layer = {name: indexed(weight, index) for name, weight in stacked.items()}
             layer |= {name: split.gathered(name, layer[name]).astype(self.dtype) for name in spec.projections}
             queries, keys, values = before_attention(spec, layer, lora, split.joined(x))
             queries, keys = rotate(queries, cos, sin), rotate(keys, cos, sin)
             own = Piece(keys.astype(self.dtype), values.astype(self.dtype), sees_own, emphasis)
             # Indexed here and not scanned over: under vmap, scan would transpose the whole cache on every call.
             pieces = [
-                Piece(one_layer(cache.keys, index), one_layer(cache.values, index), sees)
+                Piece(indexed(cache.keys, index), indexed(cache.values, index), sees)
                 for cache, sees in zip(past, sees_past, strict=True)
             ]
             pieces.append(own)
@@ -142,13 +141,12 @@ class Decoder(nnx.Module):
         indices = jnp.arange(spec.layers)
         if read is not None and read.size < len(x):
             # The last layer needs keys and values from every token, and all the rest only for those that are read.
-            x, earlier = jax.lax.scan(block, x, take((indices, None, adapter), slice(-1)))
-            x, last = block(x, take((indices, None, adapter), -1), read)
+            x, earlier = jax.lax.scan(block, x, take((indices, adapter), slice(-1)))
+            x, last = block(x, take((indices, adapter), -1), read)
             outputs = jax.tree.map(lambda rest, one: jnp.concatenate([rest, one[None]]), earlier, last)
         else:
-            # A backward pass that keeps its activations would keep a copy of every weight that it had indexed.
-            step, layers = (jax.checkpoint(block, prevent_cse=False), None) if self.remat else (block, stacked)
-            x, outputs = jax.lax.scan(step, x, (indices, layers, adapter))
+            kept = None if self.remat else jax.checkpoint_policies.save_only_these_names(PROJECTED)
+            x, outputs = jax.lax.scan(jax.checkpoint(block, prevent_cse=False, policy=kept), x, (indices, adapter))
             x = x if read is None else x[read]
         keys, values, attention = outputs
         hidden = norm(spec, split.joined(x), self.final_norm[...])

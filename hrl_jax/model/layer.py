@@ -5,18 +5,22 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.products import contract
+from hrl_jax.model.products import linear
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.split import Split
 
 Layer = Mapping[str, Float[Array, "..."]]
 
+PROJECTED = "projected"
+"""Names what is dear to compute again in a backward pass: the results of the four projections."""
+
 
 @jax.custom_jvp
-def one_layer(stacked: Float[Array, "layers ..."], index: Int[Array, ""]) -> Float[Array, "..."]:
+def indexed(stacked: Float[Array, "rows ..."], index: Int[Array, "..."]) -> Float[Array, "..."]:
     """`stacked[index]`."""
 
     def as_bits(stacked: Array, index: Array) -> Array:
@@ -30,7 +34,7 @@ def one_layer(stacked: Float[Array, "layers ..."], index: Int[Array, ""]) -> Flo
     return jax.lax.platform_dependent(stacked, index, cpu=as_bits, default=operator.getitem)
 
 
-one_layer.defjvps(lambda tangent, _, stacked, index: tangent[index], None)
+indexed.defjvps(lambda tangent, _, stacked, index: tangent[index], None)
 
 
 def norm(spec: Spec, x: Float[Array, "... width"], gain: Float[Array, " width"]) -> Float[Array, "... width"]:
@@ -49,7 +53,8 @@ def before_attention(
     if spec.qkv_bias:
         fused += layer["qkv_bias"]
     fused = jnp.einsum("tkgd->kgtd", fused)
-    queries, keys, values = fused[:, :-2], fused[:, -2], fused[:, -1]
+    queries, keys, values = jnp.split(fused, [fused.shape[1] - 2, fused.shape[1] - 1], axis=1)
+    keys, values = keys.squeeze(1), values.squeeze(1)
     if spec.qk_norm:
         queries, keys = norm(spec, queries, layer["query_norm"]), norm(spec, keys, layer["key_norm"])
     return queries, keys, values
@@ -65,9 +70,15 @@ def after_attention(
 ) -> Float[Array, "tokens part"]:
     x += split.part_of_sum(_project("out", layer, lora, jnp.einsum("kgtd->tkgd", mixed).reshape(len(x), -1)))
     gate_up = _project("gate_up", layer, lora, norm(spec, split.joined(x), layer["mlp_norm"]))
-    return x + split.part_of_sum(_project("down", layer, lora, jax.nn.silu(gate_up[:, 0]) * gate_up[:, 1]))
+    gate, up = jnp.split(gate_up.reshape(len(x), -1), 2, axis=-1)
+    return x + split.part_of_sum(_project("down", layer, lora, jax.nn.silu(gate) * up))
 
 
 def _project(name: str, layer: Layer, lora: Adapter, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens ..."]:
-    y = contract("ti,...i->t...", x, layer[name])
-    return y + lora[name](x) if name in lora else y
+    *outputs, inputs = layer[name].shape
+    with jax.named_scope(name):
+        # With more axes than two, XLA's CPU back end would transpose the weight at every use.
+        y = linear(x, layer[name].reshape(-1, inputs))
+    if name in lora:
+        y += lora[name](x, layer[name].dtype)
+    return checkpoint_name(y, PROJECTED).reshape(len(x), *outputs)

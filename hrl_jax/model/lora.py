@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from hrl_jax.model.products import contract
 from hrl_jax.model.spec import Spec
 
 
@@ -16,9 +17,10 @@ class LowRank(NamedTuple):
     b: Float[Array, "layers rank ..."]
     scale: Float[Array, " layers"]  # α / rank: an array, so that it can be swept, but never trained
 
-    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens ..."]:
-        low = jnp.dot(x, self.a, precision="highest") * jax.lax.stop_gradient(self.scale)
-        return jnp.tensordot(low, self.b, 1, precision="highest")
+    def __call__(self, x: Float[Array, "tokens inputs"], dtype: jnp.dtype) -> Float[Array, "tokens outputs"]:
+        """It multiplies in the core's `dtype`. Rounding is then relative to the change, and not to the weight."""
+        low = contract("ti,ir->tr", x, self.a.astype(dtype)) * jax.lax.stop_gradient(self.scale)
+        return contract("tr,ro->to", low, self.b.reshape(len(self.b), -1).astype(dtype))
 
 
 Adapter = dict[str, LowRank]

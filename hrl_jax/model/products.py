@@ -26,6 +26,21 @@ def contract(pattern: str, x: Float[Array, "..."], weight: Float[Array, "..."]) 
     return jnp.einsum(pattern, x, weight, precision=precision, preferred_element_type=jnp.float32)
 
 
+@jax.custom_vjp
+def linear(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*batch outputs"]:
+    """`contract`, with the backward pass in the weight's precision too. JAX's own rule would widen the weight."""
+    return contract("...i,oi->...o", x, weight)
+
+
+def _backward(inputs: tuple[Array, Array], gradient: Float[Array, "*batch outputs"]) -> tuple[Array, Array]:
+    x, weight = inputs
+    # The second is dropped for a frozen core.
+    return contract("...o,oi->...i", gradient, weight), contract("...i,...o->oi", x, gradient).astype(weight.dtype)
+
+
+linear.defvjp(lambda *inputs: (linear(*inputs), inputs), _backward)
+
+
 @cache
 def cpu_lacks_bfloat16() -> bool:
     """Known only for x86 under Linux."""

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from hrl_jax.errors import InputError
 from hrl_jax.model.decoder import Decoder
-from hrl_jax.model.layer import Layer, one_layer
+from hrl_jax.model.layer import Layer, indexed
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.split import RULES
 
@@ -146,7 +146,7 @@ def hub_tensors(core: Decoder) -> Iterator[tuple[str, Array]]:
 def _hub_layer(layers: Layer, index: Array) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
     for name, stack in layers.items():
-        weight = one_layer(stack, index)
+        weight = indexed(stack, index)
         parts = list(weight) if name == "gate_up" else [weight]
         if name.startswith("qkv"):
             parts = [weight[:, heads].reshape(-1, *weight.shape[3:]) for heads in (slice(-2), -2, -1)]

@@ -9,7 +9,7 @@ import pytest
 
 from hrl_jax.model import kernels, products
 from hrl_jax.model.attention import Piece, attend
-from hrl_jax.model.layer import one_layer
+from hrl_jax.model.layer import indexed
 
 
 def on_branches(attention, tokens, dtype, slots=70):
@@ -51,8 +51,8 @@ def test_this_accelerators_kernel_agrees(tokens):
 
 def test_a_layer_sliced_as_bits_keeps_its_values_and_its_gradient():
     stacked = jnp.arange(12, dtype=jnp.bfloat16).reshape(3, 4)
-    np.testing.assert_array_equal(one_layer(stacked, jnp.int32(1)), stacked[1])
-    gradient = jax.grad(lambda x: one_layer(x, jnp.int32(1)).sum())(stacked)
+    np.testing.assert_array_equal(indexed(stacked, jnp.int32(1)), stacked[1])
+    gradient = jax.grad(lambda x: indexed(x, jnp.int32(1)).sum())(stacked)
     np.testing.assert_array_equal(gradient.astype(int), [[0] * 4, [1] * 4, [0] * 4])
 
 
