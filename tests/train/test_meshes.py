@@ -62,10 +62,10 @@ def test_a_checkpoint_resumes_and_the_same_batch_gives_the_same_losses_and_gradi
     assert messages(ours, 3) == messages(expected, 3)
     assert untimed(ours) == [pytest.approx(row, abs=1e-4) for row in untimed(expected)]
     found, wanted = gradients(ours), gradients(expected)
-    assert sum(np.abs(gradient).max() > 1e-3 for gradient in wanted.values()) > 20
+    assert len({key.split("-")[1] for key, gradient in wanted.items() if np.abs(gradient).max() > 1e-3}) == 4  # roles
     for key, gradient in wanted.items():
         np.testing.assert_allclose(found[key], gradient, atol=1e-4, err_msg=key)
-        assert np.linalg.norm(found[key] - gradient) <= 1e-2 * np.linalg.norm(gradient) + 1e-7, key
+        assert np.linalg.norm(found[key] - gradient) <= 1e-4 * np.linalg.norm(gradient) + 1e-8, key
 
 
 def test_a_checkpoint_of_two_hosts_resumes_on_one(runs, tmp_path):
