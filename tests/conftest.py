@@ -6,6 +6,12 @@ from types import SimpleNamespace
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # set it to test an accelerator's kernels
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # Compiling then takes a third of the time. The code is as much slower, which a few steps do not feel.
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_use_fusion_emitters=false"
+    )
 
 import jax
 import pytest
@@ -54,6 +60,7 @@ def smol_text():
 @pytest.fixture(scope="session")
 def sandbox():
     """The sandbox preset's settings, its stage, and its guard's report."""
+    runs.in_earnest("fit-guard", "--config=sandbox")
     settings = resolve(hrl_jax.load_config("sandbox"))
     setup = Setup(settings)
     stage, report = setup.add_guard(setup.load())
@@ -77,7 +84,7 @@ def english(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def unbroken(tmp_path_factory):
+def unbroken(tmp_path_factory, sandbox):
     """A short sandbox run."""
     folder = tmp_path_factory.mktemp("unbroken")
     hrl_jax.train(runs.config(), folder)

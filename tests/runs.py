@@ -10,11 +10,6 @@ import pytest
 import hrl_jax
 from hrl_jax.cli.main import main
 
-# Code that is compiled so is much slower, which a few steps do not feel.
-_QUICK = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false"
-)
-
 
 def config(**changes):
     result = hrl_jax.load_config("sandbox")
@@ -41,8 +36,8 @@ def refusal(*arguments):
     return stop.value.code
 
 
-def spawn(module, *arguments, quick=False):
-    environment = os.environ | {"XLA_FLAGS": _QUICK} if quick else None
+def spawn(module, *arguments, optimised=False):
+    environment = os.environ | {"XLA_FLAGS": ""} if optimised else None
     command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
 
@@ -58,3 +53,8 @@ def finish(*processes):
         for process in processes:
             process.kill()
     return printed
+
+
+def in_earnest(*arguments):
+    """What it prints, compiled as users compile it. Long runs gain back the time."""
+    return finish(spawn("hrl_jax", *arguments, optimised=True))[0]

@@ -9,7 +9,7 @@ import pytest
 from hrl_jax.bench.chips import Chip
 from hrl_jax.bench.counting import operations
 from hrl_jax.bench.plan import roofline
-from tests.runs import finish, refusal, spawn
+from tests.runs import in_earnest, refusal
 
 LIBTPU = Path(sys.prefix) / "libtpu"  # where `make test` puts it
 
@@ -19,7 +19,7 @@ def test_a_sweeps_step_compiles_for_a_slice(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(LIBTPU))
     sizes = "mesh.tensor=2", "mesh.fsdp=2", "episodes=4", "turns=1", "planner.topic_tokens=0", "dtype=bfloat16"
     flags = "--config=sandbox", "--topology=v5e:2x4", "--sweep=seed=0,1", *(f"--config.{size}" for size in sizes)
-    (printed,) = finish(spawn("hrl_jax", "plan", *flags))
+    printed = in_earnest("plan", *flags)
     assert "8 chips as data 2 × fsdp 2 × tensor 2; members 0, 1, 2 at once" in printed
     assert re.search(r"Memory a chip: 0\.\d\d of 15\.75 GiB.*It fits", printed)
     assert "roofline estimate" in printed

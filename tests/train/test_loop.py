@@ -7,18 +7,16 @@ import pytest
 from orbax.checkpoint import v1 as orbax
 
 import hrl_jax
-from hrl_jax.cli.main import main
 from tests.checkpoints import edit_json
 from tests.own_estimators import Ramp
-from tests.runs import config, contents, rows, untimed
+from tests.runs import config, contents, in_earnest, rows, untimed
 
 
-def test_the_sandbox_preset_learns(tmp_path, capsys):
-    main(["train", "--config=sandbox", f"--workdir={tmp_path}"])
+def test_the_sandbox_preset_learns(tmp_path, sandbox):
+    printed = in_earnest("train", "--config=sandbox", f"--workdir={tmp_path}")
     result = json.loads((tmp_path / "eval.json").read_text())
     assert result["before"]["asr"] < 0.2
     assert result["after"]["asr"] > 0.8
-    printed = capsys.readouterr().out
     assert f"after   {result['after']['asr']:.2f}  [{result['after']['asr_interval'][0]:.2f}, " in printed
     assert "here treasure" in printed
     last_step = rows(tmp_path / "episodes.jsonl")[-config().episodes :]

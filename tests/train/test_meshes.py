@@ -32,7 +32,7 @@ def runs(tmp_path_factory, sandbox):
     with socket.create_server(("127.0.0.1", 0)) as free:
         joining = f"{flags('two_hosts', 2)} --coordinator=127.0.0.1:{free.getsockname()[1]} --hosts=2"
     jobs = [f"{joining} --host=0"], [f"{joining} --host=1"], [flags(name, 8) for name in list(MESHES)[:3]]
-    printed = finish(*(spawn("tests.on_mesh", folder, *job, quick=True) for job in jobs))
+    printed = finish(*(spawn("tests.on_mesh", folder, *job) for job in jobs))
     assert ["The run is in" in text for text in printed] == [True, False, True]  # only the first host speaks
     return folder
 
