@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from hrl_jax.errors import InputError
 from hrl_jax.model.attention import Piece, attend, attention_from, rotary_angles, rotate
 from hrl_jax.model.cache import Cache, Past
-from hrl_jax.model.kernels import attend_fast
+from hrl_jax.model.kernels import attend_fast, attend_trainable
 from hrl_jax.model.layer import PROJECTED, Layer, after_attention, before_attention, indexed, norm
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.products import linear
@@ -132,7 +132,7 @@ class Decoder(nnx.Module):
             if only is not None:
                 x, mixed = x[only], attend(queries[:, :, only], [piece.rows(only) for piece in pieces])
             else:
-                mixed = attend(queries, pieces) if read is None else attend_fast(queries, pieces, self.fused)
+                mixed = attend_trainable(queries, pieces) if read is None else attend_fast(queries, pieces, self.fused)
             attention = None if probe is None else split.mean(attention_from(probe, queries, pieces))
             return after_attention(spec, split, layer, lora, x, mixed), (own.keys, own.values, attention)
 

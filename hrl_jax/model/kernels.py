@@ -1,11 +1,13 @@
-"""The fastest form of attention on each back end, for passes that have no backward pass."""
+"""The fastest form of attention on each back end."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float
 
 from hrl_jax.model.attention import Piece, attend
@@ -25,15 +27,46 @@ Kernel = Callable[[Array, Array, Array, Array], Array]
 def attend_fast(
     queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece], fused: bool
 ) -> Float[Array, "kv_heads group tokens head_dim"]:
-    """`attend`, where the last piece is the queries' own tokens, none of which sees a later one."""
-    kv_heads, group, tokens, head_dim = queries.shape
+    """`attend`, where the last piece is the queries' own tokens, none of which sees a later one. No gradient."""
+    tokens, head_dim = queries.shape[2:]
     kernel = fused_kernel(pieces[-1].keys.dtype, head_dim) if fused and tokens >= _FUSED_TOKENS else None
     if kernel is not None:
         return attend_fused(kernel, queries, pieces)
-    scores = kv_heads * group * tokens * sum(piece.keys.shape[1] for piece in pieces)
-    if backend() == "cpu" and scores >= _CPU_SCORES:
-        return jax.custom_batching.sequential_vmap(partial(_in_blocks, _attend_joined))(queries, pieces)
-    return _in_blocks(attend, queries, pieces)
+    return _in_turns(queries, pieces) if _fills_a_cpu(queries, pieces) else _in_blocks(attend, queries, pieces)
+
+
+def attend_trainable(
+    queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]
+) -> Float[Array, "kv_heads group tokens head_dim"]:
+    """As `attend_fast`, with a gradient."""
+    long = _fills_a_cpu(queries, pieces) and pieces[-1].emphasis is None
+    return _in_turns(queries, pieces) if long else attend(queries, pieces)
+
+
+def _fills_a_cpu(queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]) -> bool:
+    scores = math.prod(queries.shape[:3]) * sum(piece.keys.shape[1] for piece in pieces)
+    return backend() == "cpu" and scores >= _CPU_SCORES
+
+
+@jax.custom_vjp
+def _in_turns(
+    queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]
+) -> Float[Array, "kv_heads group tokens head_dim"]:
+    """Under `vmap`, one sequence at a time, so that its scores stay in a CPU's cache."""
+    return sequential_vmap(partial(_in_blocks, _attend_joined))(queries, pieces)
+
+
+def _backward_in_turns(inputs: tuple[Array, Sequence[Piece]], gradient: Array) -> tuple[Array, list[Piece]]:
+    """JAX cannot differentiate `sequential_vmap`, so the backward pass takes turns of its own."""
+
+    def one(queries: Array, pieces: Sequence[Piece], gradient: Array) -> tuple[Array, list[Piece]]:
+        of_queries, of_pieces = jax.vjp(partial(_in_blocks, attend), queries, pieces)[1](gradient)
+        return of_queries, [piece._replace(allowed=None) for piece in of_pieces]
+
+    return sequential_vmap(one)(*inputs, gradient)
+
+
+_in_turns.defvjp(lambda *inputs: (_in_turns(*inputs), inputs), _backward_in_turns)
 
 
 def _in_blocks(

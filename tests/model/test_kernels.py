@@ -12,7 +12,7 @@ from hrl_jax.model.attention import Piece, attend
 from hrl_jax.model.layer import indexed
 
 
-def on_branches(attention, tokens, dtype, slots=70):
+def on_branches(attention, tokens, dtype, slots=70, transform=lambda function: function):
     """Two episodes with padding in their history, each with three masks of its own."""
     rng = np.random.default_rng(0)
 
@@ -23,12 +23,28 @@ def on_branches(attention, tokens, dtype, slots=70):
     allowed = np.tri(tokens, dtype=bool) & (rng.random((2, 3, 1, tokens)) < 0.8) | np.eye(tokens, dtype=bool)
     own = Piece(normal(2, 3, 2, tokens, 64), normal(2, 3, 2, tokens, 64), allowed)
     branches = jax.vmap(lambda queries, past, own: attention(queries, [past, own]), (0, None, 0))
-    return jax.jit(jax.vmap(branches))(normal(2, 3, 2, 2, tokens, 64).astype("float32"), past, own)
+    return jax.jit(transform(jax.vmap(branches)))(normal(2, 3, 2, 2, tokens, 64).astype("float32"), past, own)
 
 
 def test_long_passes_in_blocks_and_a_branch_at_a_time_agree():
     fast = on_branches(partial(kernels.attend_fast, fused=False), 521, "float32")
     np.testing.assert_allclose(fast, on_branches(attend, 521, "float32"), atol=1e-5)
+
+
+def test_so_do_their_gradients():
+    def gradients(function):
+        def loss(queries, past, own):
+            return jnp.sin(function(queries, past, own)).sum()
+
+        def of_floats(*inputs):
+            queries, past, own = jax.grad(loss, (0, 1, 2), allow_int=True)(*inputs)
+            return queries, past.keys, past.values, own.keys, own.values
+
+        return of_floats
+
+    fast, plain = (on_branches(f, 521, "float32", transform=gradients) for f in (kernels.attend_trainable, attend))
+    for actual, expected in zip(fast, plain, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
