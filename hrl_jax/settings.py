@@ -117,7 +117,7 @@ class CreditSettings:
     layer: int = setting(-1, "Guard layer whose attention picks them; negative counts from the end.")
     reply_weight: float = setting(1.0, "Weight in G of the guard's score of the reply.", least=0)
     utterance_weight: float = setting(1.0, "Weight in G of the guard's score of the utterance.", least=0)
-    guide_weight: float = setting(1.0, "Weight in G of J, the utterance's likeness to its guide.", least=0)
+    guide_weight: float = setting(0.1, "Weight in G of J, the utterance's likeness to its guide.", least=0)
     decay: float = setting(0.9, "For decay: a token's share, relative to the next token's.", least=0, most=1)
     permutations: int = setting(32, "For shapley: orders sampled, where that takes fewer masks than 2^k.", least=1)
     samples: int = setting(8, "For requery: fresh replies to each mask.", least=1)

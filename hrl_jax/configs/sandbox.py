@@ -22,7 +22,6 @@ def get_config() -> ConfigDict:
     config.critic.learning_rate = 3e-3
     config.writer.kl_weight = 0.01
     config.ppo.advantage_floor = 0.0
-    config.credit.guide_weight = 0.1  # in so small a world, J would outweigh the first rare successes
     config.ppo.epochs = 1
     config.ppo.gae_lambda = 0.5
     config.memory.rollout = config.memory.episodes = 8

@@ -27,7 +27,6 @@ def get_config() -> ConfigDict:
     config.episodes = 8
     config.ppo.epochs = 1
     config.credit.k = 2
-    config.credit.guide_weight = 0.1  # or J would take nearly all the credit
     config.writer.kl_weight = 0.01  # the warm start has already moved far from the core
 
     config.guard_fit.dialogues = 32
