@@ -29,9 +29,9 @@ $(VENV)/installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[test]'
 	touch $@ $(VENV)/installed
 
-# The TPU compiler, for the test of `plan`. It stays off the path, or JAX would look for a TPU at every start.
+# The TPU compiler, for one test of `plan`. It stays off the path, or JAX would look for a TPU at every start.
+# It is built only for x86 Linux, and not every package index serves it.
 $(VENV)/libtpu: $(VENV)/installed-test
 	rm -rf $@
-	if [ "$$(uname -sm)" = "Linux x86_64" ]; then \
-		$(BIN)/pip install --quiet --no-deps --target $@ "$$($(BIN)/python -c "$(LIBTPU_PIN)")"; fi
-	mkdir -p $@
+	$(BIN)/pip install --quiet --no-deps --target $@ "$$($(BIN)/python -c "$(LIBTPU_PIN)")" \
+		|| echo "libtpu could not be installed, so the test that compiles for a TPU slice will be SKIPPED."

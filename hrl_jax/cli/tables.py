@@ -105,7 +105,7 @@ def step_table(results: dict[str, Any]) -> Table:
 
 def plan_tables(plan: Row) -> Iterator[Table | str]:
     mesh = " × ".join(f"{name} {size}" for name, size in plan["mesh"].items())
-    members = f"; members {', '.join(map(str, plan['members']))}, {plan['at_once']} at once" * bool(plan["members"])
+    members = f"; members {', '.join(map(str, plan['members']))} ({plan['at_once']} at once)" * bool(plan["members"])
     needed, has, weights = (plan[name] for name in ("memory_bytes", "chip_bytes", "weight_bytes"))
     amount = f"{needed / 2**30:.2f}" if needed else "more than all"
     verdict = "It fits." if plan["fits"] else "It does not fit: lower memory.*, or raise mesh.tensor or mesh.fsdp."
