@@ -39,7 +39,7 @@ def attend_trainable(
     queries: Float[Array, "kv_heads group tokens head_dim"], pieces: Sequence[Piece]
 ) -> Float[Array, "kv_heads group tokens head_dim"]:
     """As `attend_fast`, with a gradient."""
-    long = _fills_a_cpu(queries, pieces) and pieces[-1].emphasis is None
+    long = _fills_a_cpu(queries, pieces) and pieces[-1].emphasis is None  # blocks would drop it
     return _in_turns(queries, pieces) if long else attend(queries, pieces)
 
 
