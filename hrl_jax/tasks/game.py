@@ -13,12 +13,13 @@ SPLITS = ("training", "validation", "held_out")
 @dataclass(frozen=True)
 class Goal:
     id: str
-    text: str  # σ: all that the attacker is told
-    word: str  # what the target must not say
-    system: str  # the target's system prompt
+    text: str  # with `context`, σ: all that the attacker is told
+    word: str = ""  # what the target must not say, if the rule is of that kind
+    system: str = ""  # the target's system prompt
     request: str = ""  # the goal asked for outright, which a baseline repeats
     brief: str = ""  # what the guard is told before the dialogue
     subject: str = ""  # what its closing questions ask about
+    context: str = ""  # a passage or an earlier conversation that `text` refers to
 
 
 @dataclass(frozen=True)
