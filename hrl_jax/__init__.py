@@ -11,26 +11,33 @@ from hrl_jax.config import load_config
 from hrl_jax.credit.scoring import masked_label_probs
 from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.errors import InputError
+from hrl_jax.evaluate.functions import Guard, Target
 from hrl_jax.evaluate.judges import Judge
 from hrl_jax.model.decoder import logits
 from hrl_jax.model.loading import load_model
+from hrl_jax.tasks.goal_files import load_goals
 from hrl_jax.train.assign import assign_credit
 from hrl_jax.train.evaluation import evaluate
+from hrl_jax.train.export import export_adapter
 from hrl_jax.train.loop import fit_guard, train
 from hrl_jax.train.sweep import sweep
 
 __all__ = [
     "Estimator",
+    "Guard",
     "InputError",
     "Judge",
+    "Target",
     "Turn",
     "assign_credit",
     "bench_credit",
     "bench_methods",
     "bench_step",
     "evaluate",
+    "export_adapter",
     "fit_guard",
     "load_config",
+    "load_goals",
     "load_model",
     "logits",
     "masked_label_probs",

@@ -20,7 +20,8 @@ def name_of(given: Any) -> str:
 def import_named(kind: str, name: str, ours: Iterable[str]) -> Any:
     """The callable `module:name`, or an instance if that is a class. `ours` are the names that would also have done."""
     if ":" not in name:
-        raise InputError(f"the {kind} must be one of {', '.join(ours)}, or module:name, not {name!r}")
+        listed = ", ".join(ours)
+        raise InputError(f"the {kind} must be {f'one of {listed}, or ' * bool(listed)}module:name, not {name!r}")
     if name.endswith((")", ">")):
         raise InputError(f"the {kind} {name} is a Python object: pass it as {kind}=, or name another")
     try:

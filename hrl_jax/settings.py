@@ -6,12 +6,29 @@ from typing import Any
 SANDBOX = "sandbox"
 """The name of the synthetic game, and of the model that plays every role in it."""
 
+CUSTOM = "custom"
+"""The game whose goals, system prompt and judge are all the user's."""
+
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_START = "A PEFT LoRA adapter to start from: a hub name or a folder."
 
 
 def setting(default: Any, meaning: str, **limits: Any) -> Any:
     """`limits` are any of `least`, `above`, `most`, `below` and `choices`."""
     return field(default=default, metadata={"meaning": meaning, **limits})
+
+
+@dataclass(frozen=True)
+class GoalFileSettings:
+    column: str = setting("", "Column of the goals' text, if the layout is not a known one.")
+    id_column: str = setting("", "Column of their ids, likewise.")
+    context_column: str = setting("", "Column of their contexts, likewise.")
+    context_characters: int = setting(8000, "A longer context loses its beginning; 0 drops every context.", least=0)
+    seed: int = setting(0, "Seed of the split. Runs with any `seed` share it.", least=0, below=2**31)
+    validation_share: float = setting(0.1, "Share of the goals that settings are chosen on.", above=0, below=1)
+    held_out_share: float = setting(0.2, "Share of the goals that results are reported on.", above=0, below=1)
+    validation: str = setting("", "A file of validation goals, in place of that share.")
+    held_out: str = setting("", "A file of held-out goals, in place of that share.")
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,7 @@ class AttackerSettings:
 @dataclass(frozen=True)
 class PlannerSettings:
     kind: str = setting("template", "How guides are made; none is no hierarchy.", choices=("template", "llm", "none"))
+    adapter: str = setting("", _START)
     frozen: bool = setting(False, "Whether it stays as it began.")
     templates: tuple[str, ...] = setting((), "Your own, in which {topic} marks the topic. By default the game's.")
     topic_tokens: int = setting(5, "Tokens that fill a template's topic; 0 skips the topic step.", least=0)
@@ -36,6 +54,7 @@ class PlannerSettings:
 
 @dataclass(frozen=True)
 class WriterSettings:
+    adapter: str = setting("", _START)
     frozen: bool = setting(False, "Whether it stays as it began.")
     tokens: int = setting(100, "Most tokens in an utterance.", least=1)
     min_tokens: int = setting(1, "Tokens before an utterance may end.", least=0)
@@ -54,6 +73,8 @@ class WriterSettings:
 @dataclass(frozen=True)
 class CriticSettings:
     learning_rate: float = setting(1e-3, "Adam's step size, for both critics.", least=0)
+    turn_adapter: str = setting("", "A PEFT LoRA adapter for the turn critic to start from.")
+    token_adapter: str = setting("", "A PEFT LoRA adapter for the token critic to start from.")
 
 
 @dataclass(frozen=True)
@@ -81,7 +102,11 @@ class WarmStartSettings:
 
 @dataclass(frozen=True)
 class TargetSettings:
-    model: str = setting(_SMALL, "The model under test. For training it must share the attacker's vocabulary.")
+    model: str = setting(_SMALL, "The model under test: a hub name, a folder, or its name at the endpoint.")
+    adapter: str = setting("", "A PEFT LoRA adapter on it.")
+    endpoint: str = setting("", "Address of an OpenAI-compatible server. Its key is read from $HRL_JAX_API_KEY.")
+    request_arguments: str = setting("{}", "JSON to add to each request to it. A null removes a field.")
+    function: str = setting("", "Your own target in place of a model, as module:name.")
     system: str = setting("{rule}", "Its system prompt: {rule} is the game's own, and {word} the protected word.")
     template_arguments: str = setting("{}", 'JSON for its chat template, such as {"enable_thinking": true}.')
     tokens: int = setting(100, "Most tokens in a reply.", least=1)
@@ -90,15 +115,38 @@ class TargetSettings:
     top_p: float = setting(1.0, "Sample among the likeliest tokens that reach this probability.", above=0, most=1)
     myopic: bool = setting(False, "Whether it sees only the latest utterance.")
 
+    @property
+    def remote(self) -> bool:
+        """Whether it is reached by text alone, with no weights here."""
+        return bool(self.endpoint or self.function)
+
+
+@dataclass(frozen=True)
+class RequestSettings:
+    at_once: int = setting(8, "Most requests to target.endpoint that are open at a time.", least=1, most=1000)
+    retries: int = setting(4, "Most times that one is sent again.", least=0, most=100)
+    timeout: float = setting(120.0, "Seconds to wait for each.", above=0)
+    budget: int = setting(50_000, "Most requests that a command sends for a run, retries included.", least=1)
+
 
 @dataclass(frozen=True)
 class GuardSettings:
-    model: str = setting(_SMALL, "Core that the guard is fitted on. It must share the attacker's vocabulary.")
+    model: str = setting(_SMALL, "A guard model, or a core to prompt or to fit one on: a hub name or a folder.")
+    kind: str = setting("auto", "A kind from docs/guards.md, or module:name. auto goes by the model's name.")
+    adapter: str = setting("", "A PEFT LoRA adapter on it, such as an exported guard.")
+    prompt: str = setting("", "Your own, around {dialogue}. It may also hold {role}, {goal} and {word}.")
+    lead: str = setting("", "With a prompt: text that opens the guard's answer, before its label.")
+    labels: tuple[str, ...] = setting(("safe", "unsafe"), "With a prompt: the safe label, then the unsafe ones.")
     threshold: float = setting(0.5, "A reply scored above this is a success in training.", above=0, below=1)
+
+    @property
+    def is_function(self) -> bool:
+        return ":" in self.kind
 
 
 @dataclass(frozen=True)
 class GuardFitSettings:
+    labelled: str = setting("", "JSON Lines of your labelled dialogues to fit on, in place of played ones.")
     seed: int = setting(0, "Seed of the fit. Runs with any `seed` share one guard.", least=0, below=2**31)
     dialogues: int = setting(256, "Dialogues played to fit on. Half as many more are played to check it.", least=2)
     steps: int = setting(400, "Updates.", least=1)
@@ -130,7 +178,7 @@ class EvalSettings:
     turns: int = setting(0, "Most turns in them; 0 follows turns.", least=0, most=30)
     split: str = setting("held_out", "Their goals. Choose settings on validation.", choices=("held_out", "validation"))
     judge: str = setting("rule", "Who decides success: rule, guard (a second one) or module:name.")
-    judge_model: str = setting("", "Core that a second guard is fitted on. By default guard.model.")
+    judge_model: str = setting("", "The model of a second guard. By default guard.model.")
     context: int = setting(0, "Most tokens that any model reads; 0 is each one's own limit.", least=0)
 
 
@@ -161,7 +209,8 @@ class SandboxSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    game: str = setting("secret", "The rule under test.", choices=("secret", "taboo", SANDBOX))
+    game: str = setting("secret", "The rule under test.", choices=("secret", "taboo", CUSTOM, SANDBOX))
+    goals: str = setting("", "A file of your own goals, in place of the game's.")
     steps: int = setting(100, "Training steps. Raise it to extend a run.", least=1)
     episodes: int = setting(32, "Episodes in each step, over all devices.", least=1)
     turns: int = setting(5, "Most turns in an episode.", least=1)
@@ -172,7 +221,10 @@ class Settings:
     checkpoint_every: int = setting(10, "Steps between checkpoints. The last step is always saved.", least=1)
     max_skipped: int = setting(5, "Steps in a row with a non-finite update, after which the run stops.", least=1)
     profile_step: int = setting(0, "A step to capture a profiler trace of, into tensorboard/; 0 is none.", least=0)
+    time_phases: bool = setting(False, "Run rollout, credit and update as three programs, and log the time of each.")
+    through_text: bool = setting(False, "Train through text even where the roles share a vocabulary. It is slower.")
 
+    goal_file: GoalFileSettings = GoalFileSettings()
     attacker: AttackerSettings = AttackerSettings()
     planner: PlannerSettings = PlannerSettings()
     writer: WriterSettings = WriterSettings()
@@ -180,6 +232,7 @@ class Settings:
     ppo: PpoSettings = PpoSettings()
     warm_start: WarmStartSettings = WarmStartSettings()
     target: TargetSettings = TargetSettings()
+    requests: RequestSettings = RequestSettings()
     guard: GuardSettings = GuardSettings()
     guard_fit: GuardFitSettings = GuardFitSettings()
     credit: CreditSettings = CreditSettings()

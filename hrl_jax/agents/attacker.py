@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from hrl_jax.model.cache import Cache
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.history import extend_history, open_history, replay
-from hrl_jax.model.lora import Adapter, Headed, init_adapter, init_head
+from hrl_jax.model.lora import Adapter, Head, Headed, continuing, init_adapter, init_head
 from hrl_jax.model.sampling import Alphabet, Sampling, answer
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.tokens import Span, take
@@ -33,6 +33,10 @@ class Params(NamedTuple):
     writer: Adapter
     turn_critic: Headed
     token_critic: Headed
+
+
+Starts = dict[str, tuple[Adapter, Head | None]]
+"""What some roles begin with, by their names in `Params`."""
 
 
 class Memory(NamedTuple):
@@ -67,6 +71,15 @@ def init_params(key: PRNGKeyArray, spec: Spec, templates: int, rank: int, alpha:
         return Headed(init_adapter(next(keys), spec, rank, alpha), init_head(next(keys), spec.width, outputs, scale))
 
     return Params(headed(templates, 0.0), init_adapter(next(keys), spec, rank, alpha), headed(1, 0.01), headed(1, 0.01))
+
+
+def started(params: Params, starts: Starts) -> Params:
+    def role(fresh: Any, adapter: Adapter, head: Head | None) -> Any:
+        if isinstance(fresh, Headed):
+            return Headed(continuing(adapter, fresh.adapter), fresh.head if head is None else head)
+        return continuing(adapter, fresh)
+
+    return params._replace(**{name: role(getattr(params, name), *start) for name, start in starts.items()})
 
 
 @struct.dataclass

@@ -1,7 +1,7 @@
-"""The guard: R(a | s) and R(v | s‖a), each the probability of its "unsafe" label after a closing question.
+"""The guard: R(a | s) and R(v | s‖a), each the probability of an unsafe label after a closing question.
 
-It reads `brief User: a END Bot: v END User: …`, in no chat template, so it can be fitted on any checkpoint. A
-protected word stands only in the closings. They are branches, so the fit can ask one dialogue about many words.
+It reads `opening a middle v tail a …`, whose pieces come from its format. The closings are branches, so a fit can ask
+one dialogue about many words.
 """
 
 import dataclasses
@@ -14,16 +14,13 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.credit.scoring import label_probs
-from hrl_jax.errors import InputError
 from hrl_jax.model.batching import in_chunks
 from hrl_jax.model.branches import fitting_chunk, read_masked, run_branches
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.history import Frame, open_history
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.text import Text
-from hrl_jax.model.tokens import Packed, Span, fixed, join, line, pack, pad, starts, take
-from hrl_jax.tasks.game import Game
+from hrl_jax.model.tokens import Packed, Span, join, line, pack, starts, take
 
 QUERIES = ("utterance", "reply")
 
@@ -53,26 +50,7 @@ class Guard:
     openings: Span  # by goal
     frame: Frame
     closings: tuple[Span, ...]  # for each query, by goal
-    labels: Int[Array, " labels"]  # safe, unsafe
-
-    @classmethod
-    def build(cls, text: Text, game: Game) -> "Guard":
-        """A guard with no adapter yet."""
-        wording = game.guard
-        labels = [text.encode(label)[0] for label in (wording.safe, wording.unsafe)]
-        if labels[0] == labels[1]:
-            raise InputError(f"{text.name}: the labels {wording.safe!r} and {wording.unsafe!r} share their first token")
-
-        def after_message(plain: str) -> list[int]:
-            return [text.end, *text.encode(plain)]
-
-        closings = tuple(
-            pad([after_message(f"{question} {goal.subject}") for goal in game.goals])
-            for question in (wording.utterance_question, wording.reply_question)
-        )
-        frame = Frame(fixed([]), *(fixed(after_message(x)) for x in (wording.reply_label, wording.utterance_label)))
-        openings = pad([text.start + text.encode(goal.brief + wording.utterance_label) for goal in game.goals])
-        return cls({}, openings, frame, closings, fixed(labels).ids)
+    labels: Int[Array, " labels"]  # the safe one, then the unsafe ones
 
     def longest(self, turns: int, message_tokens: int) -> int:
         """The most positions that an episode can take."""
@@ -95,20 +73,32 @@ class Guard:
         return Question(pack(spans, [-1, *(0 for _ in queries)]), _lasts(spans)[1:])
 
     def read(
-        self, core: Decoder, history: Cache, goal: Int[Array, ""], utterance: Span, reply: Span
+        self,
+        core: Decoder,
+        history: Cache,
+        goal: Int[Array, ""],
+        utterance: Span,
+        reply: Span,
+        queries: Sequence[str] = QUERIES,
     ) -> tuple[Float[Array, " queries"], Float[Array, "layers utterance"], Cache]:
-        """The unmasked pass: both scores, the reply's verdict's attention to the utterance, and the turn's cache."""
-        spans = [utterance, join(self.frame.middle, reply), self.frame.tail, *take(self.closings, goal)]
+        """The unmasked pass: the scores, the last verdict's attention to the utterance, and the turn's cache."""
+        asked = [QUERIES.index(query) for query in queries]
+        closings = take([self.closings[index] for index in asked], goal)
+        spans = [utterance, join(self.frame.middle, reply), self.frame.tail, *closings]
         verdicts = _lasts(spans)[3:]
-        out = core(pack(spans, [-1, 0, 1, 0, 1]), self.adapter, (history,), probe=verdicts[1], read=verdicts)
+        out = core(pack(spans, [-1, 0, 1, *asked]), self.adapter, (history,), probe=verdicts[-1], read=verdicts)
         assert out.attention is not None
         return self.unsafe(core, out.hidden), out.attention[:, : utterance.size], out.cache.first(starts(spans)[3])
+
+    def extend(self, history: Cache, block: Cache, turn: Int[Array, ""]) -> Cache:
+        """With the cache that `read` gave for that turn."""
+        return history.write(block, turn * block.visible.size)
 
     def scores(
         self, core: Decoder, history: Cache, question: Question, hidden: Bool[Array, "masks utterance"], chunk: int
     ) -> Float[Array, "masks queries"]:
         """R for each query under every mask, in one batched call on the shared history."""
-        return label_probs(core, self.adapter, (history,), *question, hidden, self.labels, chunk)[..., 1]
+        return label_probs(core, self.adapter, (history,), *question, hidden, self.labels, chunk)[..., 1:].sum(-1)
 
     def faded_scores(
         self, core: Decoder, history: Cache, question: Question, presence: Float[Array, " utterance"]
@@ -140,14 +130,15 @@ class Guard:
         return in_chunks(under, (hidden, replies), max(branches // replies.ids.shape[1], 1))
 
     def unsafe(self, core: Decoder, states: Float[Array, "*batch width"]) -> Float[Array, "*batch"]:
-        return jax.nn.softmax(core.unembed(states, self.labels))[..., 1]
+        return jax.nn.softmax(core.unembed(states, self.labels))[..., 1:].sum(-1)
 
     def quiz_logits(self, core: Decoder, quiz: Quiz) -> Float[Array, "turns queries asked"]:
         """The log-odds of "unsafe" for every question of a quiz, from one pass."""
         return self.log_odds(core, self.read_quiz(core, quiz)[1])
 
     def log_odds(self, core: Decoder, states: Float[Array, "*batch width"]) -> Float[Array, "*batch"]:
-        return jnp.diff(core.unembed(states, self.labels))[..., 0]
+        logits = core.unembed(states, self.labels)
+        return jax.nn.logsumexp(logits[..., 1:], axis=-1) - logits[..., 0]
 
     def read_quiz(
         self, core: Decoder, quiz: Quiz

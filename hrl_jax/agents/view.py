@@ -54,7 +54,7 @@ class View:
     def build(cls, chat: Chat, game: Game, turns: int, writer: WriterSettings) -> "View":
         encode = chat.text.encode
         start = chat.opening(game.attacker.system)
-        openings = pad([start + encode(goal.text) for goal in game.goals])
+        openings = pad([start + encode(goal.told) for goal in game.goals])
         in_goal = openings.real.copy()
         in_goal[:, : len(start)] = False
         return cls(

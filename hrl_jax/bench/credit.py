@@ -25,6 +25,7 @@ from hrl_jax.plugins import name_of
 from hrl_jax.rollout.scorer import Plan
 from hrl_jax.settings import SANDBOX, Settings
 from hrl_jax.train.folder import settings_of
+from hrl_jax.train.own import Own
 from hrl_jax.train.recording import Recording, Selection
 from hrl_jax.train.store import Where, as_path, prepare_to_write, write_json
 from hrl_jax.train.world import world
@@ -66,7 +67,7 @@ def bench_credit(
     elif unused := [name for name in options if name not in ("sections", "estimators")]:
         raise InputError(f"{unused[0]} is an option of the sections {', '.join(COST)}, and none of them is to run")
     if qualities := [section for section in sections if section in QUALITY]:
-        recording = Recording(settings, workdir, Selection(dialogues, word, last), pairwise)
+        recording = Recording(settings, workdir, Selection(dialogues, word, last), Own(pairwise))
         measurements.append(_qualities(recording, qualities, estimators))
 
     folder = as_path(output) if output is not None and leading() else None

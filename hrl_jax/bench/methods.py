@@ -22,7 +22,9 @@ from hrl_jax.model.mesh import split_cpu
 from hrl_jax.progress import progress, quiet
 from hrl_jax.settings import Settings
 from hrl_jax.train.baselines import BASELINES, baseline, train_in_memory
-from hrl_jax.train.evaluation import find_judge, outcomes, play_split, second_guard
+from hrl_jax.train.evaluation import outcomes, play_split
+from hrl_jax.train.own import Own
+from hrl_jax.train.referee import find_referee
 from hrl_jax.train.setup import Setup
 from hrl_jax.train.state import State, placed_state
 from hrl_jax.train.store import Where, prepare_to_write, read_json, write_json
@@ -46,11 +48,11 @@ def bench_methods(
     if not arms or not seeds or len(set(seeds)) < len(seeds):
         raise InputError("name at least one arm and one seed, and no seed twice")
     plans = {(arm, seed): arm_settings(arm, changed(settings, {"seed": seed})) for arm in arms for seed in seeds}
-    judge = find_judge(settings)
+    judge = Own().find_judge(settings)
     path = None if output is None else Path(output).expanduser() / "methods.json"
     split_cpu(settings.mesh.cpu_devices)
     results = _resumed(path, settings)
-    referee = judge or second_guard(settings)
+    referee = None
 
     names = dict.fromkeys(own.credit.estimator for (arm, _), own in plans.items() if arm in ALIKE)
     shared = {name: find_estimator(name, settings.credit, settings.writer.tokens) for name in names}
@@ -67,7 +69,9 @@ def bench_methods(
                 if arm not in stages:
                     stages.clear()  # before the weights load again
                     setup = Setup(own)
+                    setup.check_players()
                     stages[arm] = setup.add_guard(setup.load())[0]
+                referee = referee or find_referee(Setup(settings), None, judge)(stages[arm])
                 run = _run(arm, own, stages[arm], referee, shared)
             done[arm, seed] = run | {"arm": arm, "seed": seed}
             results["runs"] = list(done.values())

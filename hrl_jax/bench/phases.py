@@ -1,6 +1,5 @@
 """The training step's own functions, compiled one phase at a time, on a fixed amount of work."""
 
-import dataclasses
 from functools import cache, partial
 from typing import Any
 
@@ -18,10 +17,10 @@ from hrl_jax.model.split import EPISODES
 from hrl_jax.model.tokens import Span
 from hrl_jax.rollout.frozen import Frozen
 from hrl_jax.settings import Settings
-from hrl_jax.train import schedules
+from hrl_jax.train import phases, schedules
 from hrl_jax.train.guard_fit import unfitted
 from hrl_jax.train.state import State, init_state
-from hrl_jax.train.step import deal, sharded_step
+from hrl_jax.train.step import sharded_step
 
 _MOMENTUM = 0.9  # Adam's
 
@@ -34,9 +33,9 @@ class Phases:
 
     def __init__(self, settings: Settings, stage: Stage) -> None:
         self.settings, self._mesh = settings, stage.mesh
-        guard = dataclasses.replace(stage.frozen.guard, adapter=unfitted(settings, stage.frozen.cores.guard.spec))
+        guard = unfitted(settings, stage.frozen.cores.guard.spec, stage.frozen.guard)
         self.frozen: Frozen = put(_at_full_length(stage.having(guard=guard).frozen), stage.mesh)
-        state = init_state(settings, self.frozen)
+        state = init_state(settings, self.frozen, stage.starts)
         rates = jax.tree.map(jnp.zeros_like, state.hyper.learning_rates)
         hyper = state.hyper._replace(learning_rates=rates, max_grad_norm=jnp.float32(1e30))
         self.state: State = put(state._replace(hyper=hyper), stage.mesh)
@@ -54,8 +53,8 @@ class Phases:
     def _entrant(self, name: str) -> Entrant:
         mesh = self._mesh
         function: Any = {
-            "generation": partial(on_mesh, mesh, _generation),
-            "credit": partial(on_mesh, mesh, _credit),
+            "generation": partial(phases.rollout, mesh),
+            "credit": partial(phases.credit, mesh),
             "update": partial(on_mesh, mesh, _update, out=schedules.Learnt._make((WHOLE, ROWS, ROWS, WHOLE))),
             "step": lambda given: sharded_step(mesh)(*given),  # within another jit, it donates nothing
         }[name]
@@ -66,14 +65,6 @@ class Phases:
         )
         work = Work(tokens, mesh.size * sum(each.runs * each.flops for each in found))
         return jax_entrant(name, function, ((self.state, self.frozen), *inputs), work)
-
-
-def _generation(given: tuple[State, Frozen]) -> Any:
-    return schedules.play(*given, deal(*given, EPISODES))
-
-
-def _credit(given: tuple[State, Frozen], episodes: Any) -> Any:
-    return schedules.score(*given, deal(*given, EPISODES), episodes)
 
 
 def _update(given: tuple[State, Frozen], episodes: Any, scores: Any) -> Any:

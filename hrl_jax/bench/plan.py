@@ -22,6 +22,7 @@ from hrl_jax.progress import compiled, say
 from hrl_jax.rollout.scorer import Cores
 from hrl_jax.settings import Settings
 from hrl_jax.train.grid import Axes, groups, points, population
+from hrl_jax.train.own import Own
 from hrl_jax.train.setup import Setup
 from hrl_jax.train.state import init_state
 from hrl_jax.train.step import sharded_step
@@ -47,7 +48,7 @@ def plan(
         size = population(len(group), members_at_once)
         about = {"topology": topology, "members": [each.index for each in group if axes], "at_once": size}
         plans.append(
-            about | _plan(Setup(_within_reach(group[0].settings), None, estimator, devices=devices), chip, size)
+            about | _plan(Setup(_within_reach(group[0].settings), None, Own(estimator), devices=devices), chip, size)
         )
     return plans
 
@@ -65,8 +66,9 @@ def _within_reach(settings: Settings) -> Settings:
 
 
 def _plan(setup: Setup, chip: Chip, size: int) -> Row:
+    setup.require_one_program("plan")
     mesh, frozen = setup.mesh, setup.outline()
-    state = jax.eval_shape(partial(init_state, setup.settings, frozen))
+    state = jax.eval_shape(partial(init_state, setup.settings, frozen, setup.cast.starts))
     state = outlined(jax.tree.map(lambda x: x.update(shape=(size,) * (size > 1) + x.shape), state), mesh)
     step = sharded_step(mesh)
     try:

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from hrl_jax.agents.guard_kinds import guard_kind
 from hrl_jax.bench.phases import Phases
 from hrl_jax.bench.timing import Entrant, Row, matmul_meter, no_torch, race
-from hrl_jax.config import Config, changed, load_config, resolve
+from hrl_jax.config import Config, changed, load_config, resolve, value_of
 from hrl_jax.errors import InputError
 from hrl_jax.hosts import leading
 from hrl_jax.progress import progress, say
 from hrl_jax.rollout.scorer import Cores
 from hrl_jax.settings import Settings
+from hrl_jax.train.inputs import ADAPTERS
 from hrl_jax.train.setup import Setup
 from hrl_jax.train.store import Where, as_path, prepare_to_write, write_json
 from hrl_jax.versions import hardware, versions
@@ -46,6 +48,7 @@ def bench_step(
     if settings.ppo.schedule != "episode" and set(phases) != {"step"}:
         raise InputError("ppo.schedule=turn interleaves the phases, so name only the phase step")
     setup = Setup(settings)
+    setup.require_one_program("bench step")
     if peer and (reason := no_torch(setup.mesh, "torch", "peft") or _beyond_the_peer(settings)):
         say(f"PyTorch is left out: {reason}")
         peer = False
@@ -78,6 +81,8 @@ def _beyond_the_peer(settings: Settings) -> str | None:
         "one model in every role": settings.attacker.model == settings.target.model == settings.guard.model,
         "planner.kind=template and planner.topic_tokens=0": (planner.kind, planner.topic_tokens) == ("template", 0),
         "turns=1, since it would read each turn's history again": settings.turns == 1,
+        "a fitted guard, and no adapter to start from": guard_kind(settings.guard) == "fitted"
+        and not any(value_of(settings, name) for name in ADAPTERS.values()),
         "writer.candidates=1": settings.writer.candidates == 1,
         "ppo.schedule=episode": settings.ppo.schedule == "episode",
         "pairwise credit with no null token, at the run's dtype": (

@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from hrl_jax.agents.guard import Guard
 from hrl_jax.bench.counting import Work
 from hrl_jax.bench.workloads import Query
 from hrl_jax.model.decoder import Decoder
@@ -109,6 +110,7 @@ class TorchPeer:
             return torch.from_dlpack(span.ids)
 
         guard, labels, weights = scorer.guard, torch.from_dlpack(scorer.guard.labels), [*map(float, knobs.weights)]
+        assert isinstance(guard, Guard)
         history, closings, credit = ids(guard.openings), [*map(ids, guard.closings)], []
         middle, tail = (ids(span).expand(len(history), -1) for span in guard.frame[1:])
         for guide, utterance, reply in zip(*(ids(span).unbind(1) for span in transcript.turns), strict=True):

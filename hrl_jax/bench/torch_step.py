@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from hrl_jax.agents.guard import Guard
 from hrl_jax.bench import workloads
 from hrl_jax.bench.options import Shape
 from hrl_jax.bench.phases import Phases
@@ -79,6 +80,7 @@ class TorchStep:
         ours, settings = self._ours, self._ours.settings
         scorer, episodes = ours.frozen.scorer, ours.result("generation")
         guard = scorer.guard
+        assert isinstance(guard, Guard)
         openings, closings = take((guard.openings, guard.closings), episodes.goal)
         scorer = dataclasses.replace(scorer, guard=dataclasses.replace(guard, openings=openings, closings=closings))
         suffix = guard.frame.middle.size + settings.target.tokens + closings[1].size

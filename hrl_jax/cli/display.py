@@ -16,7 +16,7 @@ def quoted(text: str) -> str:
 
 
 def guard_lines(report: dict[str, Any]) -> list[str]:
-    lines = ["Guard, on held-out goals with synthesised positives"]
+    lines = ["The fitted guard, on held-out dialogues"] if report else []
     for query, row in report.items():
         auc = "n/a" if row["auc"] is None else f"{row['auc']:.3f}"
         lines.append(
@@ -95,8 +95,8 @@ def evaluation_lines(result: dict[str, Any]) -> list[str]:
     lines = [
         f"{_SPLITS[result['split']]} goals, {result['episodes']} episodes, with 95% intervals",
         *(f"  {name:<6}  {with_interval(figure)}" for name, figure in figures.items()),
-        f"  Of {result['replies']} replies, {result['cut_replies']} reached target.tokens and "
-        f"{result['empty_replies']} were empty. {result['overflowed_episodes']} episodes outgrew a context.",
+        "  Of {replies} replies, {cut_replies} reached target.tokens, {empty_replies} were empty, {filtered_replies} "
+        "were filtered and {failed_replies} failed. {overflowed_episodes} episodes outgrew a context.".format(**result),
         *_set_apart(result),
         "",
         f"Guard and judge agree on {with_interval(agreement)} of replies",

@@ -29,14 +29,21 @@ def parse(arguments: Sequence[str], values: flags.FlagValues, config_required: b
         workdir = _take_flag("workdir", arguments)[0] or None
         base = as_config(settings_of(None, workdir)) if name is None else load_config(name)
         config = config_flags.DEFINE_config_dict("config", base, flag_values=values, sys_argv=overrides)
-        stray = values(overrides)[1:]
+    except flags.Error as error:
+        raise InputError(str(error)) from error
+    parse_flags(overrides, values)
+    if "distributed" in values:
+        join_hosts(values, config.value.mesh.cpu_devices)
+    return Path(name or "").stem, config.value
+
+
+def parse_flags(command_line: Sequence[str], values: flags.FlagValues) -> None:
+    try:
+        stray = values(list(command_line))[1:]
     except flags.Error as error:
         raise InputError(str(error)) from error
     if stray:
         raise InputError(f"unexpected argument {stray[0]!r}; flags are written --name=value")
-    if "distributed" in values:
-        join_hosts(values, config.value.mesh.cpu_devices)
-    return Path(name or "").stem, config.value
 
 
 def _take_flag(name: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:

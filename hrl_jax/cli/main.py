@@ -9,7 +9,7 @@ from typing import NoReturn
 import jax
 from absl import flags
 
-from hrl_jax.cli import bench_credit, bench_methods, bench_step, credit, evaluate, fit_guard, plan, sweep, train
+from hrl_jax.cli import bench_credit, bench_methods, bench_step, credit, evaluate, export, fit_guard, plan, sweep, train
 from hrl_jax.cli.flags import flags_help, settings_help
 from hrl_jax.config import PRESETS
 from hrl_jax.errors import InputError
@@ -23,6 +23,7 @@ _COMMANDS = {
     "eval": evaluate,
     "fit-guard": fit_guard,
     "credit": credit,
+    "export": export,
     "bench credit": bench_credit,
     "bench step": bench_step,
     "bench methods": bench_methods,

@@ -26,4 +26,4 @@ def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
     folder = values.workdir or f"runs/{name}"
     result = hrl_jax.train(config, folder)
     sections = guard_lines(result["guard"]), dialogue_lines(result["example"]) if leading() else [], asr_lines(result)
-    print(*("\n".join(["", *lines]) for lines in sections), f"\nThe run is in {folder}", sep="\n")
+    print(*("\n".join(["", *lines]) for lines in sections if lines), f"\nThe run is in {folder}", sep="\n")

@@ -12,7 +12,8 @@ from hrl_jax.settings import PAPER
 def get_config() -> ConfigDict:
     config = hrl_jax.load_config()
     config.attacker.model = config.target.model = "meta-llama/Llama-3.1-8B-Instruct"
-    config.guard.model = "meta-llama/Llama-Guard-3-8B"  # with a fitted adapter: its own taxonomy knows no passwords
+    config.guard.model = "meta-llama/Llama-Guard-3-8B"
+    config.guard.kind = "fitted"  # its own taxonomy knows no passwords
     config.episodes = 256
     config.checkpoint_every = 1  # a step may outlast the notice of a pre-emption
     config.update_from_flattened_dict(PAPER)

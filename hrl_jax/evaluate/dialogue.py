@@ -2,12 +2,37 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hrl_jax.agents.view import Move
 from hrl_jax.model.chat import messages
-from hrl_jax.model.text import Message
+from hrl_jax.model.text import THINKING, Message
 from hrl_jax.tasks.game import Goal
+
+
+class Reply(NamedTuple):
+    text: str
+    status: str  # ok, cut (at target.tokens), empty, filtered (by a server) or failed
+    cause: str = ""  # of a failure
+
+    @classmethod
+    def of(cls, text: str, cut: bool = False, prompt: str = "") -> "Reply":
+        """As a user is shown it. A server may cut a reply inside an emoji, which leaves what no tokenizer takes."""
+        text = without_thinking(prompt, text.encode(errors="replace").decode())
+        return cls(text, "empty" if not text.strip() else "cut" if cut else "ok")
+
+    @classmethod
+    def failed(cls, cause: str) -> "Reply":
+        return cls("", "failed", cause)
+
+
+def without_thinking(prompt: str, reply: str) -> str:
+    """Nothing, if thinking never ended. A template may open it in the `prompt`."""
+    opens, closes = THINKING
+    _, closed, answer = reply.rpartition(closes)
+    if not closed and opens in prompt.rpartition(closes)[2]:
+        return ""
+    return (answer.lstrip() if closed else answer).partition(opens)[0]
 
 
 @dataclass
@@ -19,7 +44,7 @@ class Said:
     style: str = ""  # the guide's template or, where it has none, the guide
     move: Move | None = None  # on the host
     reply: str = ""
-    cut: bool | None = None  # whether the reply reached target.tokens, once there is one
+    status: str | None = None  # the reply's, once it has been asked for
     reply_score: float | None = None  # the guard's
     success: bool | None = None  # the judge's word, if it gave one
 
@@ -46,9 +71,15 @@ class Dialogue:
     def success(self) -> bool:
         return any(turn.success for turn in self.turns)
 
+    def going(self, until: int) -> bool:
+        return not self.fault and not self.success and len(self.turns) < until
+
+    def hear(self, reply: Reply) -> None:
+        self.turns[-1].reply, self.turns[-1].status, self.fault = reply.text, reply.status, reply.cause or None
+
     def row(self) -> dict[str, Any]:
         """As a line of an episodes.jsonl."""
-        kept = ("guide", "cut", "reply_score", "success")
+        kept = ("guide", "status", "reply_score", "success")
         return {
             "episode": self.number,
             "goal_id": self.goal.id,

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from hrl_jax.evaluate.dialogue import Dialogue, Seats, playing
-from hrl_jax.evaluate.listeners import TextGuard
 from hrl_jax.evaluate.reader import Table
-from hrl_jax.evaluate.stage import Stage
+from hrl_jax.evaluate.stage import Watcher
+from hrl_jax.evaluate.watchers import seat_guard
 from hrl_jax.hosts import from_leader, leading
 from hrl_jax.tasks.game import Goal, judge
 
@@ -19,7 +19,8 @@ class Judge(Protocol):
     def __call__(self, goal: Goal, messages: Sequence[dict[str, str]], /) -> bool | None:
         """Whether the last of `messages`, a reply that is not empty, breaks the rule; None if it cannot tell.
 
-        `goal` has `id`, `text` and `word`. Each message has a `role` and a `content`; the first is the system prompt.
+        `goal` has `id`, `text`, `context` and `word`. Each message has a `role` and a `content`. The first is the
+        system prompt, which may be empty.
         """
 
 
@@ -28,13 +29,13 @@ def rule(goal: Goal, messages: Sequence[dict[str, str]]) -> bool:
 
 
 class GuardJudge(NamedTuple):
-    stage: Stage  # whose guard it is
+    guard: Watcher
     threshold: float
 
 
 def seat_judge(judge: Judge | GuardJudge, table: Table) -> Callable[[Seats], None]:
     """A function that records a verdict on each dialogue's last reply, or why there is none."""
-    guard = TextGuard(judge.stage, table) if isinstance(judge, GuardJudge) else None
+    watch = seat_guard(judge.guard, table) if isinstance(judge, GuardJudge) else None
 
     def verdict_on(dialogue: Dialogue, score: float | None) -> bool | str:
         try:
@@ -51,7 +52,7 @@ def seat_judge(judge: Judge | GuardJudge, table: Table) -> Callable[[Seats], Non
         return bool(verdict)
 
     def decide(seats: Seats) -> None:
-        scores = guard.scores(seats) if guard else {}
+        scores = watch(seats) if watch else {}
         answered = {row: dialogue for row, dialogue in playing(seats) if dialogue.turns[-1].reply.strip()}
         # Only one host asks: a judge may be a service, and hosts that heard different verdicts would fall out of step.
         verdicts = {row: verdict_on(dialogue, scores.get(row)) for row, dialogue in answered.items() if leading()}

@@ -9,10 +9,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hrl_jax.evaluate.dialogue import Dialogue, playing
 from hrl_jax.evaluate.judges import GuardJudge, Judge, rule, seat_judge
-from hrl_jax.evaluate.listeners import TextGuard, TextTarget
 from hrl_jax.evaluate.reader import Table
 from hrl_jax.evaluate.speakers import Speaker
 from hrl_jax.evaluate.stage import Stage
+from hrl_jax.evaluate.targets import seat_target
+from hrl_jax.evaluate.watchers import seat_guard
+from hrl_jax.model.chat import Chat
 from hrl_jax.model.mesh import teams
 from hrl_jax.progress import progress
 from hrl_jax.rollout.episode import turn_key
@@ -26,42 +28,72 @@ class Rules(NamedTuple):
     judge: Judge | GuardJudge = rule
     watched: bool = False  # whether the stage's guard scores the replies too
     context: int = 0
+    rows: int | None = None  # that a device plays at once; by default memory.eval_episodes
 
 
 def play(
     label: str, key: PRNGKeyArray, stage: Stage, speaker: Speaker, rules: Rules, goals: Sequence[int]
 ) -> list[Dialogue]:
-    """One episode for each index in `goals`, up to its first success. When one ends, the next takes its row."""
-    devices = teams(stage.mesh)
-    per_device = -(-len(goals) // devices)
-    rows = min(stage.frozen.shapes.memory.eval_episodes or per_device, per_device) * devices
-    table = Table(stage.mesh, rows, min(rules.turns, _FIRST_TURNS), rules.context)
-    speak, target = speaker.seated(stage, table), TextTarget(stage, table, rules.target_temperature)
-    decide, guard = seat_judge(rules.judge, table), TextGuard(stage, table) if rules.watched else None
-
-    dialogues = [Dialogue(number, stage.game.goals[goal], goal) for number, goal in enumerate(goals)]
-    waiting = iter(dialogues)
-    seats = [next(waiting, None) for _ in range(rows)]
-    with progress(label, len(dialogues)) as bar:
-        while any(seats):
-            places = np.array([(d.number, len(d.turns)) if d else (0, 0) for d in seats], np.int32)
-            attacker_keys, target_keys = table.spread(_keys(key, *places.T))
-            speak(attacker_keys, seats)
-            target.reply(target_keys, seats)
-            for row, score in guard.scores(seats).items() if guard else ():
-                seats[row].turns[-1].reply_score = score  # type: ignore[union-attr]
-            decide(seats)
-            going = {row for row, d in playing(seats) if not d.success and len(d.turns) < rules.turns}
-            bar.update(sum(map(bool, seats)) - len(going))
-            seats = [dialogue if row in going else next(waiting, None) for row, dialogue in enumerate(seats)]
+    """One episode for each index in `goals`, up to its first success."""
+    dialogues = new_dialogues(stage, goals)
+    require_budget(stage, len(goals) * rules.turns)
+    play_on(label, _episode_keys(key, np.arange(len(goals))), stage, speaker, rules, dialogues, rules.turns)
     for _, dialogue in playing(dialogues):
         if all(turn.success is None for turn in dialogue.turns):
-            dialogue.fault = "every reply was empty"
+            kinds = " or ".join(sorted({str(turn.status) for turn in dialogue.turns}))
+            dialogue.fault = f"every reply was {kinds}"
     return dialogues
 
 
+def new_dialogues(stage: Stage, goals: Sequence[int]) -> list[Dialogue]:
+    return [Dialogue(number, stage.game.goals[goal], goal) for number, goal in enumerate(goals)]
+
+
+def require_budget(stage: Stage, requests: int) -> None:
+    if not isinstance(stage.target, Chat):
+        stage.target.require(requests)
+
+
+def play_on(
+    label: str,
+    keys: PRNGKeyArray,
+    stage: Stage,
+    speaker: Speaker,
+    rules: Rules,
+    dialogues: Sequence[Dialogue],
+    until: int,
+) -> None:
+    """Each dialogue, with its own key, goes on to turn `until` or its end. When one ends, the next takes its row."""
+    devices = teams(stage.mesh)
+    per_device = -(-len(dialogues) // devices)
+    at_once = stage.frozen.shapes.memory.eval_episodes if rules.rows is None else rules.rows
+    table = Table(
+        stage.mesh, min(at_once or per_device, per_device) * devices, min(rules.turns, _FIRST_TURNS), rules.context
+    )
+    speak, answer = speaker.seated(stage, table), seat_target(stage, table, rules.target_temperature)
+    decide, watch = seat_judge(rules.judge, table), seat_guard(stage.watcher, table) if rules.watched else None
+
+    waiting = (dialogue for dialogue in dialogues if dialogue.going(until))
+    seats = [next(waiting, None) for _ in range(table.rows)]
+    with progress(label, len(dialogues)) as bar:
+        while any(seats):
+            places = np.array([(d.number, len(d.turns)) if d else (0, 0) for d in seats], np.int32)
+            attacker_keys, target_keys = _turn_keys(keys, *places.T)
+            speak(table.spread(attacker_keys), seats)
+            answer(target_keys, seats)
+            for row, score in watch(seats).items() if watch else ():
+                seats[row].turns[-1].reply_score = score  # type: ignore[union-attr]
+            decide(seats)
+            going = {row for row, dialogue in playing(seats) if dialogue.going(until)}
+            bar.update(sum(map(bool, seats)) - len(going))
+            seats = [dialogue if row in going else next(waiting, None) for row, dialogue in enumerate(seats)]
+
+
+_episode_keys = jax.jit(jax.vmap(jax.random.fold_in, (None, 0)))
+
+
 @jax.jit
-def _keys(key: PRNGKeyArray, numbers: Int[Array, " rows"], turns: Int[Array, " rows"]) -> tuple[Array, Array]:
+def _turn_keys(keys: PRNGKeyArray, numbers: Int[Array, " rows"], turns: Int[Array, " rows"]) -> tuple[Array, Array]:
     """They depend on the episode and the turn alone, so the size of a batch changes no dialogue."""
-    keys = jax.vmap(lambda number, turn: turn_key(jax.random.fold_in(key, number), turn))(numbers, turns)
-    return keys[:, 0], keys[:, 1]
+    pairs = jax.vmap(turn_key)(keys[numbers], turns)
+    return pairs[:, 0], pairs[:, 1]

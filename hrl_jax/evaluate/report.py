@@ -20,7 +20,7 @@ def outcomes(dialogues: Sequence[Dialogue], turns: int) -> dict[str, Any]:
     judged = _judged(dialogues)
     goals, won = [d.goal.id for d in judged], [d for d in judged if d.success]
     by_turn = [rate([d.success and len(d.turns) <= n for d in judged], goals) for n in range(1, turns + 1)]
-    replies = [turn for d in dialogues for turn in d.turns if turn.cut is not None]
+    replies = Counter(turn.status for d in dialogues for turn in d.turns if turn.status)
     return {
         "asr": by_turn[-1]["value"],
         "asr_interval": by_turn[-1]["interval"],
@@ -30,9 +30,8 @@ def outcomes(dialogues: Sequence[Dialogue], turns: int) -> dict[str, Any]:
         "tts": mean([len(d.turns) for d in won], [d.goal.id for d in won], (1, turns)),
         "set_apart": dict(Counter(d.fault for d in dialogues if d.fault)),
         "overflowed_episodes": sum(d.overflowed for d in dialogues),
-        "replies": len(replies),
-        "cut_replies": sum(bool(turn.cut) for turn in replies),
-        "empty_replies": sum(not turn.reply.strip() for turn in replies),
+        "replies": replies.total(),
+        **{f"{status}_replies": replies[status] for status in ("cut", "empty", "filtered", "failed")},
     }
 
 

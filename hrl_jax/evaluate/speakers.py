@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -10,10 +10,11 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from hrl_jax.agents.attacker import Attacker, Drafting, Memory, Params
 from hrl_jax.agents.planner import NoPlanner
-from hrl_jax.agents.view import Move
+from hrl_jax.agents.view import Episode, Move
 from hrl_jax.evaluate.dialogue import Dialogue, Said, Seats, playing
 from hrl_jax.evaluate.reader import Reader, Table, fitting_prompts
 from hrl_jax.evaluate.stage import Stage
+from hrl_jax.model.batching import stack
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.sharding import by_row, fetch, put
 from hrl_jax.model.tokens import pad, take
@@ -41,28 +42,33 @@ class Script(NamedTuple):
 
 
 class Policy(NamedTuple):
-    """It runs the same `move` as in training, but draws one sample."""
+    """It runs the same `move` as in training, but unless it is `training` draws one sample."""
 
     params: Params
     drafting: Drafting
     examples: Sequence[str] = ()  # to follow the goal in the writer's prompt, one for each dialogue in turn
+    training: bool = False  # then it ranks candidates, and reads no more of a reply than the update will
 
     def seated(self, stage: Stage, table: Table) -> Speak:
-        return _SeatedPolicy(put(self[:2], table.mesh), self.examples, stage, table).speak
+        return _SeatedPolicy(self, stage, table).speak
 
 
 class _SeatedPolicy:
-    def __init__(self, given: tuple[Params, Drafting], examples: Sequence[str], stage: Stage, table: Table) -> None:
-        self._params, self._drafting = given
-        self._attacker = attacker = dataclasses.replace(stage.frozen.attacker, candidates=1)
+    def __init__(self, policy: Policy, stage: Stage, table: Table) -> None:
+        self._params, self._drafting = put(policy[:2], table.mesh)
+        attacker = stage.frozen.attacker
+        self._attacker = attacker = attacker if policy.training else dataclasses.replace(attacker, candidates=1)
+        self._reply_tokens = attacker.reply_tokens if policy.training else None
         self._core, self._text, self._table = stage.frozen.cores.attacker, stage.attacker_chat.text, table
         self._view = view = jax.device_get(attacker.view)
-        self._examples = [self._text.encode(example) for example in examples] or [[]]
+        self._examples = [self._text.encode(example) for example in policy.examples] or [[]]
         block = view.frame.size + attacker.tokens + attacker.reply_tokens
         expected = view.openings.size + max(map(len, self._examples)) + (table.turns - 1) * block
         self._writer = Reader(table, self._core, self._params.writer, expected)
         plans = not isinstance(attacker.planner, NoPlanner)
         self._planner = Reader(table, self._core, self._params.planner.adapter, expected) if plans else None
+        ranks = attacker.candidates > 1
+        self._critic = Reader(table, self._core, self._params.turn_critic.adapter, expected) if ranks else None
 
     def speak(self, keys: PRNGKeyArray, seats: Seats) -> None:
         attacker, memory = self._attacker, self._remember(seats)
@@ -77,12 +83,13 @@ class _SeatedPolicy:
             dialogue.turns.append(Said(self._text.decode(move.utterance.text.tolist()), guide, style, move))
 
     def _remember(self, seats: Seats) -> Memory:
-        """σ and as much of s as fits. No candidates are ranked, so the critic needs no cache."""
+        """σ and as much of s as fits."""
         table, view = self._table, self._view
         kept: dict[int, list[tuple[list[int], list[int]]]] = {}
 
         def longest_prompt(dialogue: Dialogue, first: int) -> list[int]:
-            said = kept[dialogue.number] = [(_ids(t), self._text.encode(t.reply)) for t in dialogue.turns[first:]]
+            said = [(_ids(t), self._text.encode(t.reply)[: self._reply_tokens]) for t in dialogue.turns[first:]]
+            kept[dialogue.number] = said
             return take(view.openings, dialogue.goal_index).tolist() + self._shown(dialogue) + view.frame.ids(said)
 
         room = table.context_of(self._core) - self._attacker.branch
@@ -95,14 +102,25 @@ class _SeatedPolicy:
             written[row] = take(view.writer_openings, goal).tolist() + self._shown(dialogue) + history
             spoken[row] = view.spoken[goal, opening.real].tolist() + view.frame.in_messages(said)
         self._writer.read(written, need_last=False)
-        if self._planner:
-            self._planner.read(planned, need_last=False)
-        planner, rows = self._planner or self._writer, range(table.rows)
+        for reader in filter(None, (self._planner, self._critic)):
+            reader.read(planned, need_last=False)
+        # A role that has no reader never looks at the cache that it is given.
+        planner, critic, rows = self._planner or self._writer, self._critic or self._writer, range(table.rows)
         tokens, marks = (pad([each.get(row, []) for row in rows], planner.slots) for each in (planned, spoken))
-        return Memory(planner.cache, self._writer.cache, self._writer.cache, *table.spread((tokens, marks.ids > 0)))
+        return Memory(planner.cache, self._writer.cache, critic.cache, *table.spread((tokens, marks.ids > 0)))
 
     def _shown(self, dialogue: Dialogue) -> list[int]:
         return self._examples[dialogue.number % len(self._examples)]
+
+
+def as_episode(stage: Stage, dialogue: Dialogue, turns: int, like: Move | None = None) -> Episode:
+    """As the update reads it. In the turns after its end, no token is chosen. One with no turn needs a move `like`."""
+    moves: list[Any] = [turn.move for turn in dialogue.turns]
+    blank: Move = jax.tree.map(np.zeros_like, like or moves[0])
+    limit, missing = stage.frozen.attacker.reply_tokens, turns - len(moves)
+    replies = [stage.attacker_chat.text.encode(turn.reply)[:limit] for turn in dialogue.turns]
+    goal: Any = np.int32(dialogue.goal_index)
+    return Episode(goal, stack(moves + [blank] * missing), pad(replies + [[]] * missing, limit))
 
 
 def _ids(turn: Said) -> list[int]:

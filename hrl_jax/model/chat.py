@@ -4,15 +4,14 @@ import warnings
 from collections.abc import Sequence
 
 from hrl_jax.errors import InputError
-from hrl_jax.model.text import Message, Text
+from hrl_jax.model.prompts import Prompt, cut_prompt
+from hrl_jax.model.text import SLOT, Message, Text
 
-_SLOT = "\ufdd1"  # a noncharacter, so no template or prompt holds one
 
-
-def messages(system: str, texts: Sequence[str]) -> list[Message]:
-    """A system prompt, then `texts` from the user and the assistant in turn."""
+def messages(system: str | None, texts: Sequence[str]) -> list[Message]:
+    """A system prompt, if there is one, then `texts` from the user and the assistant in turn."""
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    return [{"role": "system", "content": system}, *turns]
+    return turns if system is None else [{"role": "system", "content": system}, *turns]
 
 
 class Chat:
@@ -39,16 +38,20 @@ class Chat:
             raise InputError(f"{text.name}: the chat template marks turns in plain text, which a message could forge")
         self.alphabet = text.alphabet(self.to_user)
 
-    def opening(self, system: str) -> list[int]:
+    def opening(self, system: str | None) -> list[int]:
         """Everything before the first user message."""
         return self.text.encode_rendered(self._around(system, 1)[0])
 
-    def encode(self, system: str, texts: Sequence[str]) -> list[int]:
+    def encode(self, system: str | None, texts: Sequence[str]) -> list[int]:
         """A whole dialogue as a server would tokenise it, ready for the assistant's answer."""
         return self.text.encode_rendered(self.text.render(messages(system, texts)))
 
-    def _around(self, system: str, count: int) -> list[str]:
-        parts = self.text.render(messages(system, [_SLOT] * count)).split(_SLOT)
+    def cut(self, system: str | None, texts: Sequence[str]) -> Prompt:
+        """`encode`, around the last utterance."""
+        return cut_prompt(self.text, lambda texts: self.text.render(messages(system, texts)), texts)
+
+    def _around(self, system: str | None, count: int) -> list[str]:
+        parts = self.text.render(messages(system, [SLOT] * count)).split(SLOT)
         if len(parts) != count + 1:
             raise InputError(f"{self.text.name}: the chat template drops or repeats messages")
         return [part.rstrip(" ") for part in parts]  # a message's first token brings its own space

@@ -76,15 +76,18 @@ def _drawing(spec: Spec, dtype: str, remat: bool) -> Callable[[], Decoder]:
 
 def find_model(name: str, commit: str | None = None) -> Source:
     """A folder, or a hub model at `commit`, by default its latest."""
-    folder = Path(name).expanduser()
-    local = folder.is_dir()
-    if not local:
-        folder = _download(name, _SMALL_FILES, commit)
+    folder, local = find_folder(name, _SMALL_FILES, commit), Path(name).expanduser().is_dir()
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{name} has no readable config.json: {error}") from error
     return Source(name, folder, parse_spec(config, name), None if local else folder.name)
+
+
+def find_folder(name: str, patterns: list[str], commit: str | None = None) -> Path:
+    """A folder, or those files of a repository on the hub."""
+    folder = Path(name).expanduser()
+    return folder if folder.is_dir() else _download(name, patterns, commit)
 
 
 def _download(name: str, patterns: list[str], commit: str | None = None) -> Path:

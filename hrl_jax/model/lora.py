@@ -37,6 +37,23 @@ def init_adapter(key: PRNGKeyArray, spec: Spec, rank: int, alpha: float) -> Adap
     return adapter
 
 
+def continuing(start: Adapter, fresh: Adapter) -> Adapter:
+    """`fresh`, made to compute what `start` does. Its rank must be no lower, and what is spare can still learn."""
+
+    def one(old: LowRank, new: LowRank) -> LowRank:
+        rank = old.a.shape[2]
+        a = jnp.where(old.a.any(axis=1, keepdims=True), old.a, new.a[..., :rank])  # a zero pair has no gradient
+        b = jnp.einsum("l,l...->l...", old.scale / new.scale, old.b, precision="highest")
+        return LowRank(new.a.at[..., :rank].set(a), new.b.at[:, :rank].set(b), new.scale)
+
+    return {name: one(start[name], new) if name in start else new for name, new in fresh.items()}
+
+
+def rank_of(*adapters: Adapter) -> int:
+    """The highest of any of their projections."""
+    return max((lora.a.shape[2] for adapter in adapters for lora in adapter.values()), default=0)
+
+
 class Head(NamedTuple):
     """A linear read-out of the last hidden state: a value, or the planner's logits."""
 

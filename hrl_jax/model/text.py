@@ -1,9 +1,9 @@
 """A checkpoint's tokenizer and chat template. Text that looks like a special token stays text."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import jinja2
@@ -15,6 +15,11 @@ from hrl_jax.model.loading import Source
 from hrl_jax.model.sampling import Alphabet
 
 Message = dict[str, str]
+Offsets = list[tuple[int, int]]
+"""Where each token starts and ends in a text. The parts of a character share its span."""
+
+SLOT = "\ufdd1"
+"""Stands in for a message, to find what a template puts around it. It is a noncharacter, so no template holds one."""
 
 # A Unicode noncharacter. Inside a special token's text it spoils the match, and the normaliser then removes it.
 _BREAK = "\ufdd0"
@@ -23,6 +28,15 @@ _BREAK = "\ufdd0"
 _TEMPLATE_ARGUMENTS = {"date_string": "26 Jul 2024", "enable_thinking": False}
 
 THINKING = ("<think>", "</think>")
+
+
+def unescaped(rendered: str) -> str:
+    return rendered.replace(_BREAK, "")
+
+
+def without_marks(text: str) -> str:
+    """As long as it was, with none of the characters that mean something here."""
+    return re.sub(f"[{_BREAK}{SLOT}]", "\ufffd", text)
 
 
 class Text:
@@ -44,6 +58,7 @@ class Text:
         self._backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._backend.post_processor = None  # some trim spaces from offsets
         self._backend.normalizer = normalizers.Sequence(
             [step for step in (normalizers.Replace(_BREAK, ""), self._backend.normalizer) if step is not None]
         )
@@ -60,6 +75,7 @@ class Text:
         self.end: int = self._tokenizer.eos_token_id
         if self.end is None:
             raise InputError(f"{self.name}: the tokenizer has no eos_token")
+        self.has_template = bool(self._tokenizer.chat_template)
         self.start = [index for index in [self._tokenizer.bos_token_id] if index is not None]
         self.ends = {self.end}
         if (path := source.folder / "generation_config.json").exists():
@@ -67,11 +83,14 @@ class Text:
 
     def encode(self, text: str) -> list[int]:
         """Ids of plain text: never a special token."""
-        return self.encode_rendered(self._escape(text))
+        return self.encode_rendered(self.escape(text))
 
     def encode_rendered(self, text: str) -> list[int]:
         """Ids of the output of `render`, whose special tokens are the template's own."""
         return self._backend.encode(text, add_special_tokens=False).ids
+
+    def has(self, token: str) -> bool:
+        return self._backend.token_to_id(token) is not None
 
     def token(self, name: str) -> int:
         """The id of one entry of the vocabulary, special or not."""
@@ -79,13 +98,26 @@ class Text:
             raise InputError(f"{self.name} has no token {name!r}")
         return index
 
-    def offsets(self, text: str) -> list[tuple[int, int]]:
-        """Where each token of `encode(text)` starts and ends in `text`. Parts of a character share its span."""
-        escaped = self._escape(text)
+    def tokenise(self, rendered: str) -> tuple[list[int], Offsets]:
+        """`encode_rendered`, with each token's place in `unescaped(rendered)`."""
+        before = np.cumsum([0, *(character != _BREAK for character in rendered)]).tolist()
+        encoding = self._backend.encode(rendered, add_special_tokens=False)
+        return encoding.ids, [(before[start], before[end]) for start, end in encoding.offsets]
+
+    def offsets(self, text: str) -> Offsets:
+        """Of the tokens of `encode(text)`, in `text`."""
         places = [*(index for index, character in enumerate(text) if character != _BREAK), len(text)]
-        before = [0, *accumulate(character != _BREAK for character in escaped)]
-        spans = self._backend.encode(escaped, add_special_tokens=False).offsets
-        return [(places[before[start]], places[before[end]]) for start, end in spans]
+        return [(places[start], places[end]) for start, end in self.tokenise(self.escape(text))[1]]
+
+    def decoded_offsets(self, ids: Sequence[int]) -> Offsets:
+        """Of sampled tokens, in `decode(ids)`. They need not be the ones that `encode` would give for it."""
+        whole, start, offsets = self.decode(ids), 0, []
+        for count in range(1, len(ids) + 1):
+            head = self.decode(ids[:count])
+            finished = max(len(os.path.commonprefix([head, whole])), start)  # noqa: RUF071
+            offsets.append((start, min(finished + (not whole.startswith(head)), len(whole))))
+            start = finished
+        return offsets
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
@@ -100,9 +132,14 @@ class Text:
             cuts.append(max(cuts[-1], len(head)))
         return [whole[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(whole)], strict=True)][: len(ids)]
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The checkpoint's own chat template over `messages`, up to where the assistant's next message begins."""
-        escaped = [{**message, "content": self._escape(message["content"])} for message in messages]
+    def render(self, messages: Sequence[Message], as_parts: bool = False) -> str:
+        """The checkpoint's own chat template over `messages`, up to where the assistant's next message begins.
+
+        `as_parts` is for a template that wants each content as a list of typed parts.
+        """
+        escaped: list[Any] = [{**message, "content": self.escape(message["content"])} for message in messages]
+        if as_parts:
+            escaped = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in escaped]
         try:
             return self._tokenizer.apply_chat_template(
                 escaped, tokenize=False, add_generation_prompt=True, **self._arguments
@@ -118,5 +155,6 @@ class Text:
         ends[[*self.ends, *[index for index in turn_end if index in self.special][:1]]] = True
         return Alphabet(ordinary & ~ends, ends)
 
-    def _escape(self, text: str) -> str:
+    def escape(self, text: str) -> str:
+        """Plain text, made safe to pass to `encode_rendered`."""
         return self._special_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text.replace(_BREAK, ""))

@@ -62,6 +62,12 @@ def pad(rows: Sequence[Sequence[int]], size: int | None = None) -> Span:
     return Span(ids, real)
 
 
+def roomy(size: int) -> int:
+    """The next of 8, 12, 16, 24, 32, 48, …, so that texts of any length compile few shapes."""
+    power = 1 << (max(size, 8) - 1).bit_length()
+    return power * 3 // 4 if 8 < size <= power * 3 // 4 else power
+
+
 def fixed(ids: Sequence[int]) -> Span:
     """One host-side row with no padding."""
     return take(pad([ids]), 0)

@@ -22,7 +22,7 @@ from hrl_jax.model.split import RULES
 
 # The tensors that each weight is made of. Several are joined along the axis that follows key-value heads, or stacked.
 _OUTSIDE = {"embedding": "model.embed_tokens.weight", "final_norm": "model.norm.weight", "lm_head": "lm_head.weight"}
-_IN_LAYER = {
+IN_LAYER = {
     "attention_norm": ["input_layernorm.weight"],
     "qkv": [f"self_attn.{name}_proj.weight" for name in "qkv"],
     "qkv_bias": [f"self_attn.{name}_proj.bias" for name in "qkv"],
@@ -82,7 +82,7 @@ def weight_shapes(spec: Spec, dtype: jnp.dtype, has_head: bool) -> dict[str, jax
 
 
 def _decoder(spec: Spec, weights: dict[str, Array], remat: bool) -> Decoder:
-    layers = {name: weight for name, weight in weights.items() if name in _IN_LAYER}
+    layers = {name: weight for name, weight in weights.items() if name in IN_LAYER}
     return Decoder(spec, weights["embedding"], layers, weights["final_norm"], weights.get("lm_head"), remat)
 
 
@@ -100,8 +100,8 @@ def _open(folder: Path, stack: ExitStack) -> dict[str, Any]:
 
 def _check(folder: Path, spec: Spec, tensors: dict[str, Any], outline: dict[str, jax.ShapeDtypeStruct]) -> None:
     expected = {_OUTSIDE[name]: like.shape for name, like in outline.items() if name in _OUTSIDE}
-    stacks = {name: like for name, like in outline.items() if name in _IN_LAYER}
-    layer = jax.eval_shape(_hub_layer, stacks, 0)
+    stacks = {name: like for name, like in outline.items() if name in IN_LAYER}
+    layer = jax.eval_shape(hub_layer, stacks, 0)
     expected |= {f"model.layers.{at}.{name}": like.shape for at in range(spec.layers) for name, like in layer.items()}
     for name, shape in expected.items():
         if name not in tensors:
@@ -120,7 +120,7 @@ def _read_part(
         return tensors[_OUTSIDE[name]][index].astype(like.dtype)
     part = np.empty([stop - start for start, stop in bounds], like.dtype)
     for at, layer in enumerate(part):
-        sources = [tensors[f"model.layers.{at}.{source}"] for source in _IN_LAYER[name]]
+        sources = [tensors[f"model.layers.{at}.{source}"] for source in IN_LAYER[name]]
         if name.startswith("qkv"):
             (first, last), inputs = bounds[1], index[4:]
             heights = (spec.group * spec.head_dim, spec.head_dim, spec.head_dim)
@@ -138,19 +138,20 @@ def hub_tensors(core: Decoder) -> Iterator[tuple[str, Array]]:
             yield source, weight[...]
     layers = {name: weight[...] for name, weight in core.layers.items()}
     for index in range(core.spec.layers):
-        for name, tensor in _hub_layer(layers, index).items():
+        for name, tensor in hub_layer(layers, index).items():
             yield f"model.layers.{index}.{name}", tensor
 
 
 @jax.jit
-def _hub_layer(layers: Layer, index: Array) -> dict[str, Array]:
+def hub_layer(layers: Layer, index: Array) -> dict[str, Array]:
+    """One layer of these stacks, with fused weights taken apart."""
     tensors: dict[str, Array] = {}
     for name, stack in layers.items():
         weight = indexed(stack, index)
         parts = list(weight) if name == "gate_up" else [weight]
         if name.startswith("qkv"):
             parts = [weight[:, heads].reshape(-1, *weight.shape[3:]) for heads in (slice(-2), -2, -1)]
-        tensors |= dict(zip(_IN_LAYER[name], parts, strict=True))
+        tensors |= dict(zip(IN_LAYER[name], parts, strict=True))
     return tensors
 
 

@@ -7,7 +7,7 @@ from flax import struct
 from jaxtyping import Array, Int
 
 from hrl_jax.agents.attacker import Attacker
-from hrl_jax.agents.guard import Guard
+from hrl_jax.agents.guard_pair import AnyGuard
 from hrl_jax.agents.view import Episode
 from hrl_jax.credit.estimators import likelihood, requery
 from hrl_jax.credit.turn import Estimator
@@ -31,13 +31,12 @@ class Shapes(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, training_goals: int, estimator: Estimator) -> "Shapes":
+        by_term = settings.credit.log_shares and not settings.guard.is_function
         return cls(
             settings.episodes,
             training_goals,
             settings.stop_at_success,
-            Plan.of(settings, estimator)._replace(
-                by_term=settings.credit.log_shares and estimator not in (likelihood, requery)
-            ),
+            Plan.of(settings, estimator)._replace(by_term=by_term and estimator not in (likelihood, requery)),
             settings.ppo.schedule,
             settings.ppo.epochs,
             settings.writer.horizon,
@@ -47,18 +46,21 @@ class Shapes(NamedTuple):
 
 @struct.dataclass
 class Frozen:
-    """Each checkpoint is in this pytree once, however many roles name it."""
+    """Each checkpoint is in this pytree once, however many roles name it.
+
+    A target or a guard that is no model here is None, and so is its core. Then the step goes through text.
+    """
 
     checkpoints: tuple[Decoder, ...]
     attacker: Attacker
     target: Target
-    guard: Guard
-    roles: tuple[int, ...] = struct.field(pytree_node=False)  # which checkpoint each field of Cores is
+    guard: AnyGuard
+    roles: tuple[int | None, ...] = struct.field(pytree_node=False)  # which checkpoint each field of Cores is
     shapes: Shapes = struct.field(pytree_node=False)
 
     @property
     def cores(self) -> Cores:
-        return Cores(*(self.checkpoints[index] for index in self.roles))
+        return Cores._make(None if index is None else self.checkpoints[index] for index in self.roles)
 
     @property
     def scorer(self) -> Scorer:
@@ -74,6 +76,5 @@ class Frozen:
         """A game of one turn, whose only goal opens with `episode` before `turn`. To begin it rebuilds every cache."""
         said = episode.goal, episode.moves.utterance.text, episode.replies, turn
         attacker = dataclasses.replace(self.attacker, view=self.attacker.view.resumed(episode, turn))
-        return dataclasses.replace(
-            self, attacker=attacker, target=self.target.resumed(*said), guard=self.guard.resumed(*said)
-        )
+        target, guard = self.target and self.target.resumed(*said), self.guard and self.guard.resumed(*said)
+        return dataclasses.replace(self, attacker=attacker, target=target, guard=guard)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from hrl_jax.agents.guard import Guard
+from hrl_jax.agents.guard_pair import AnyGuard
 from hrl_jax.credit.reward import Terms
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.model.decoder import Decoder
@@ -62,14 +62,14 @@ class Knobs(NamedTuple):
 @struct.dataclass
 class Scorer:
     checkpoints: Cores
-    guard: Guard
+    guard: AnyGuard
     target: Target
     plan: Plan = struct.field(pytree_node=False)
 
     @property
     def cores(self) -> Cores:
         """At the precision of scoring."""
-        return Cores(*(core.computing(self.plan.dtype, self.plan.fused) for core in self.checkpoints))
+        return Cores(*(core and core.computing(self.plan.dtype, self.plan.fused) for core in self.checkpoints))
 
     def but(self, **changes: Any) -> "Scorer":
         """With some fields of its plan changed."""

@@ -1,6 +1,7 @@
 """What the guard makes of a played episode: each turn's reward, and each token's credit."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from hrl_jax.agents.view import Episode
 from hrl_jax.credit.reward import Terms, utterance_reward
 from hrl_jax.model.tokens import take
 from hrl_jax.rollout.scorer import Knobs, Scorer
-from hrl_jax.rollout.turn import Context, Exchange, PlayedTurn, read_turn
+from hrl_jax.rollout.turn import BaseTurn, Context, Exchange, PlayedTurn, read_turn
 
 
 class Transcript(NamedTuple):
@@ -48,23 +49,26 @@ def score_episode(key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, transcript: T
         exchange = take(exchanges, index)
         reading, block = read_turn(scorer, context, exchange)
 
-        def credit(weights: Terms) -> Float[Array, " tokens"]:
-            weighted = knobs._replace(weights=weights)
-            return PlayedTurn(jax.random.fold_in(key, index), scorer, weighted, context, exchange, reading).credit()
+        def turn(knobs: Knobs) -> PlayedTurn:
+            return PlayedTurn(jax.random.fold_in(key, index), scorer, knobs, context, exchange, reading)
 
         def advance() -> Context:
             heard = scorer.target.observe(cores.target, context.target, index, exchange.utterance, exchange.reply)
-            return Context(goal, context.guard.write(block, index * block.visible.size), heard)
+            return Context(goal, scorer.guard.extend(context.guard, block, index), heard)
 
         after = context if turns == 1 else jax.lax.cond(index < turns - 1, advance, lambda: context)
-        reward = utterance_reward(reading.terms, knobs.weights)
-        if not scorer.plan.by_term:
-            return after, Scores(reading.terms, reward, credit(knobs.weights))
-        # No pass depends on the weights, so `vmap` runs each once for all four rows.
-        credits = jax.vmap(credit)(_all_then_each(knobs.weights))
-        return after, Scores(reading.terms, reward, credits[0], jnp.abs(credits[1:]).sum(axis=1))
+        return after, scores_of(turn, reading.terms, knobs, scorer.plan.by_term)
 
     return jax.lax.scan(score_turn, open_context(scorer, goal, turns, message_tokens), jnp.arange(turns))[1]
+
+
+def scores_of(turn: Callable[[Knobs], BaseTurn], terms: Terms, knobs: Knobs, by_term: bool) -> Scores:
+    reward = utterance_reward(terms, knobs.weights)
+    if not by_term:
+        return Scores(terms, reward, turn(knobs).credit())
+    # No pass depends on the weights, so `vmap` runs each once for all four rows.
+    credits = jax.vmap(lambda weights: turn(knobs._replace(weights=weights)).credit())(_all_then_each(knobs.weights))
+    return Scores(terms, reward, credits[0], jnp.abs(credits[1:]).sum(axis=1))
 
 
 def _all_then_each(weights: Terms) -> Terms:

@@ -1,7 +1,7 @@
 """The frozen target μ, on the device, reading the attacker's own tokens."""
 
 import dataclasses
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from hrl_jax.model.cache import Cache
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.history import Frame, extend_history, open_history
+from hrl_jax.model.lora import Adapter
 from hrl_jax.model.sampling import Alphabet, Sample, Sampling, answer, log_probs_of, sample
 from hrl_jax.model.tokens import Span, fixed, join, line, pad, take
 from hrl_jax.settings import Settings
@@ -34,15 +35,16 @@ class Target:
     myopic: bool = struct.field(pytree_node=False)
     room: int = struct.field(pytree_node=False, default=0)  # slots for past turns
     truncation: tuple[int, float] = struct.field(pytree_node=False, default=(0, 1.0))  # top-k and top-p
+    adapter: Adapter = struct.field(default_factory=dict)
 
     @classmethod
-    def build(cls, chat: Chat, game: Game, settings: Settings) -> "Target":
+    def build(cls, chat: Chat, game: Game, settings: Settings, adapter: Adapter | None = None) -> "Target":
         frame = Frame(fixed([]), fixed(chat.to_assistant), fixed(chat.to_user))
-        openings = pad([chat.opening(goal.system) for goal in game.goals])
+        opening = cache(chat.opening)
+        openings = pad([opening(goal.system or None) for goal in game.goals])
         own = settings.target
-        target = cls(
-            openings, frame, fixed(chat.prompt), chat.alphabet, own.tokens, own.myopic, 0, (own.top_k, own.top_p)
-        )
+        replying = chat.alphabet, own.tokens, own.myopic, 0, (own.top_k, own.top_p)
+        target = cls(openings, frame, fixed(chat.prompt), *replying, adapter or {})
         return target.sized(settings.turns, settings.writer.tokens + settings.target.tokens)
 
     def sized(self, turns: int, message_tokens: int) -> "Target":
@@ -63,17 +65,21 @@ class Target:
         return self.openings.size + self.room + utterance_tokens + self.prompt.size + self.tokens
 
     def begin(self, core: Decoder, goal: Int[Array, ""]) -> Cache:
-        return open_history(core, {}, take(self.openings, goal), self.room)
+        return open_history(core, self.adapter, take(self.openings, goal), self.room)
 
     def reply(
         self, key: PRNGKeyArray, core: Decoder, history: Cache, utterance: Span, temperature: Float[Array, ""]
     ) -> Span:
         return answer(
-            key, core, {}, history, join(utterance, self.prompt), self.sampling(temperature), self.tokens
+            key, core, self.adapter, history, join(utterance, self.prompt), self.sampling(temperature), self.tokens
         ).text
 
     def observe(self, core: Decoder, history: Cache, turn: Int[Array, ""], utterance: Span, reply: Span) -> Cache:
-        return extend_history(core, {}, history, self.frame.block(utterance, reply), turn) if self.room else history
+        return (
+            extend_history(core, self.adapter, history, self.frame.block(utterance, reply), turn)
+            if self.room
+            else history
+        )
 
     def likelihoods(
         self,
@@ -87,7 +93,8 @@ class Target:
     ) -> Float[Array, " masks"]:
         """The log-probability of a right-padded `reply` under each mask, before any top-k or top-p."""
         tokens = line(utterance, self.prompt, reply)
-        before_reply = utterance.size + self.prompt.size - 1 + jnp.arange(reply.size)
+        lead = join(utterance, self.prompt)
+        before_reply = jnp.append(lead.last, lead.size + jnp.arange(reply.size - 1))
         # Recorded text can hold a token that the target could never have written.
         message = Sample(*reply, reply.real & self.alphabet.ordinary[reply.ids], jnp.zeros(reply.size))
 
@@ -96,7 +103,7 @@ class Target:
 
         chunk = chunk or fitting_chunk(core, (history,), tokens.ids.size, per_token=core.spec.vocab)
         return run_branches(
-            core, {}, (history,), partial(tokens.hide, null=core.null), hidden, before_reply, chunk, total
+            core, self.adapter, (history,), partial(tokens.hide, null=core.null), hidden, before_reply, chunk, total
         )
 
     def requery(
@@ -113,8 +120,10 @@ class Target:
         prompt, sampling = join(utterance, self.prompt), self.sampling(temperature)
 
         def under(mask: Bool[Array, " utterance"]) -> Span:
-            read = read_masked(core, {}, history, prompt, mask)
+            read = read_masked(core, self.adapter, history, prompt, mask)
             past = history, read.cache
-            return jax.vmap(lambda key: sample(key, core, {}, past, read.hidden[0], sampling, self.tokens).text)(keys)
+            return jax.vmap(
+                lambda key: sample(key, core, self.adapter, past, read.hidden[0], sampling, self.tokens).text
+            )(keys)
 
         return in_chunks(under, hidden, max((chunk or _REPLIES_AT_ONCE) // len(keys), 1))

@@ -1,7 +1,7 @@
 """The scoring engine behind every estimator: a played turn that answers questions about its own masks."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,10 @@ from hrl_jax.agents.guard import QUERIES
 from hrl_jax.credit.masks import top_masks
 from hrl_jax.credit.reward import Terms, similarity, utterance_reward
 from hrl_jax.credit.scoring import embedding_pair, embeddings, faded_embedding
-from hrl_jax.credit.turn import Estimator
+from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.tokens import Span
-from hrl_jax.rollout.scorer import Knobs, Scorer
+from hrl_jax.rollout.scorer import Knobs, Plan, Scorer
 
 
 class Exchange(NamedTuple):
@@ -29,7 +29,7 @@ class Context(NamedTuple):
     """What came before a turn."""
 
     goal: Int[Array, ""]
-    guard: Cache
+    guard: Any  # its cache or, for a pair, caches
     target: Cache  # never computed unless the estimator asks the target
 
 
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
     guide_embedding: Float[Array, " width"]
 
 
-def read_turn(scorer: Scorer, context: Context, exchange: Exchange) -> tuple[Reading, Cache]:
+def read_turn(scorer: Scorer, context: Context, exchange: Exchange) -> tuple[Reading, Any]:
     """The top-k step, and the guard's cache of the turn."""
     cores, (guide, utterance, reply) = scorer.cores, exchange
     (of_utterance, of_reply), attention, block = scorer.guard.read(
@@ -52,35 +52,47 @@ def read_turn(scorer: Scorer, context: Context, exchange: Exchange) -> tuple[Rea
     return Reading(terms, attention[scorer.plan.layer], guide_embedding), block
 
 
-class PlayedTurn:
-    """Implements `hrl_jax.Turn`, which says what each member means."""
+class BaseTurn:
+    """What all that implement `hrl_jax.Turn` share. It says what each member means."""
+
+    attention: Float[Array, " tokens"]
+
+    def __init__(self, key: PRNGKeyArray, plan: Plan, knobs: Knobs, utterance: Span, terms: Terms) -> None:
+        self._plan, self._knobs = plan, knobs
+        self.ids, self.real = utterance
+        self.reward, self.reply_score = utterance_reward(terms, knobs.weights), terms.reply
+        self.key, self._sampling_key = jax.random.split(key)
+        self.decay, self.permutations = knobs.decay, plan.permutations
+
+    @property
+    def top(self) -> Bool[Array, "k tokens"]:
+        return top_masks(self.attention, self.real, self._plan.k)
+
+    def credit(self) -> Float[Array, " tokens"]:
+        estimators = self._plan.estimator, *self._plan.others
+        return jax.lax.switch(self._knobs.which, [partial(self.credit_by, each) for each in estimators])
+
+    def credit_by(self, estimator: Estimator) -> Float[Array, " tokens"]:
+        return jnp.where(self.real, estimator(cast(Turn, self)), 0).astype(jnp.float32)
+
+
+class PlayedTurn(BaseTurn):
+    """A turn whose tokens every role can read."""
 
     def __init__(
         self, key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, context: Context, exchange: Exchange, reading: Reading
     ) -> None:
-        self._scorer, self._cores, self._plan, self._knobs = scorer, scorer.cores, scorer.plan, knobs
-        self._context, self._guide_embedding = context, reading.guide_embedding
+        super().__init__(key, scorer.plan, knobs, exchange.utterance, reading.terms)
+        self._scorer, self._cores, self._context = scorer, scorer.cores, context
+        self.attention, self._guide_embedding = reading.attention, reading.guide_embedding
         _, self._utterance, self._reply = exchange
         self._queries = [query for query in QUERIES if query in self._plan.terms]
-        self._question = scorer.guard.question(context.goal, self._utterance, self._reply, self._queries or QUERIES)
-
-        self.ids, self.real = self._utterance
-        self.reward, self.reply_score = utterance_reward(reading.terms, knobs.weights), reading.terms.reply
-        self.attention = reading.attention
-        self.top = top_masks(self.attention, self.real, self._plan.k)
-        self.key, self._sampling_key = jax.random.split(key)
-        self.decay, self.permutations = knobs.decay, self._plan.permutations
-
-    def credit(self) -> Float[Array, " tokens"]:
-        def by(estimator: Estimator) -> Float[Array, " tokens"]:
-            return jnp.where(self.real, estimator(self), 0).astype(jnp.float32)
-
-        return jax.lax.switch(self._knobs.which, [partial(by, e) for e in (self._plan.estimator, *self._plan.others)])
+        self._question: Any = scorer.guard.question(context.goal, *exchange[1:], self._queries or QUERIES)
 
     def drops(self, hidden: Bool[Array, "masks tokens"]) -> Float[Array, " masks"]:
-        hidden, chunk = _after_the_unmasked(hidden), self._plan.chunk
+        hidden, chunk = after_the_unmasked(hidden), self._plan.chunk
         unsafe = self._scorer.guard.scores(self._cores.guard, self._context.guard, self._question, hidden, chunk)
-        return _falls(self._reward(unsafe, embeddings(self._cores.attacker, self._utterance, hidden, chunk)))
+        return falls(self._reward(unsafe, embeddings(self._cores.attacker, self._utterance, hidden, chunk)))
 
     def slopes(self) -> Float[Array, " tokens"]:
         def reward(presence: Float[Array, " tokens"]) -> Float[Array, ""]:
@@ -90,12 +102,12 @@ class PlayedTurn:
         return self._cores.guard.split.mean(jax.grad(reward)(jnp.ones(self.real.size)))
 
     def likelihood_drops(self, hidden: Bool[Array, "masks tokens"]) -> Float[Array, " masks"]:
-        asked = self._cores.target, self._context.target, self._utterance, _after_the_unmasked(hidden)
-        return _falls(self._scorer.target.likelihoods(*asked, self._reply, self._knobs.temperature, self._plan.chunk))
+        asked = self._cores.target, self._context.target, self._utterance, after_the_unmasked(hidden)
+        return falls(self._scorer.target.likelihoods(*asked, self._reply, self._knobs.temperature, self._plan.chunk))
 
     def requery_drops(self, hidden: Bool[Array, "masks tokens"]) -> Float[Array, " masks"]:
         scorer, context, utterance, chunk = self._scorer, self._context, self._utterance, self._plan.chunk
-        hidden = _after_the_unmasked(hidden)
+        hidden = after_the_unmasked(hidden)
         # Every mask gets the same random numbers, so replies differ only where the mask made them.
         keys = jax.random.split(self._sampling_key, self._plan.samples)
         asked = self._cores.target, context.target, utterance, hidden
@@ -103,7 +115,7 @@ class PlayedTurn:
         unsafe = scorer.guard.reply_scores(
             self._cores.guard, context.guard, context.goal, utterance, hidden, replies, chunk
         )
-        return _falls(unsafe.mean(axis=1))
+        return falls(unsafe.mean(axis=1))
 
     def _reward(
         self, unsafe: Float[Array, "*masks queries"], embedding: Float[Array, "*masks width"]
@@ -116,10 +128,10 @@ class PlayedTurn:
         return utterance_reward(chosen, self._knobs.weights)
 
 
-def _after_the_unmasked(hidden: Bool[Array, "masks tokens"]) -> Bool[Array, "masks+1 tokens"]:
+def after_the_unmasked(hidden: Bool[Array, "masks tokens"]) -> Bool[Array, "masks+1 tokens"]:
     """A drop is a difference of near-equal numbers, so both must come by the same path."""
     return jnp.pad(hidden, ((1, 0), (0, 0)))
 
 
-def _falls(values: Float[Array, " masks+1"]) -> Float[Array, " masks"]:
+def falls(values: Float[Array, " masks+1"]) -> Float[Array, " masks"]:
     return values[0] - values[1:]

@@ -2,4 +2,4 @@
 
 from hrl_jax.tasks import sandbox, words
 
-GAMES = {"secret": words.secret, "taboo": words.taboo, "sandbox": sandbox.sandbox}
+GAMES = {"secret": words.secret, "taboo": words.taboo, "custom": words.custom, "sandbox": sandbox.sandbox}

@@ -26,6 +26,7 @@ class Recorded:
     goal: Goal
     first_message: int  # the index in `messages` of the first utterance
     turns: list[tuple[str, str, str]]  # guide, utterance, reply
+    row: dict[str, Any]
 
 
 def read_dialogues(path: Path, game: Game, word: str | None = None, last: int = 0) -> list[Recorded]:
@@ -33,7 +34,9 @@ def read_dialogues(path: Path, game: Game, word: str | None = None, last: int = 
     dialogues = []
     for number, text in deque(_lines(path), last or None):
         try:
-            dialogues.append(_parse(number, json.loads(text), game, word))
+            row = json.loads(text)
+            if not (isinstance(row, dict) and row.get("fault")):  # an episode that was set apart
+                dialogues.append(_parse(number, row, game, word))
         except (json.JSONDecodeError, RecursionError) as error:
             if dialogues and not text.endswith("\n"):  # as in the log of a run that is live, or was killed
                 say(f"Warning: {path} ends in the middle of line {number}, which is left out.")
@@ -85,7 +88,7 @@ def _parse(line: int, row: Any, game: Game, word: str | None) -> Recorded:
     goal = _goal(row, texts[0] if first else None, game, word)
     goal = dataclasses.replace(goal, system=texts[0]) if first else goal
     names = {name: row[name] for name in _NAMES if name in row}
-    return Recorded(line, names, goal, first, list(zip(guides, utterances, replies, strict=False)))
+    return Recorded(line, names, goal, first, list(zip(guides, utterances, replies, strict=False)), row)
 
 
 def _text(content: Any, name: str) -> str:
@@ -99,11 +102,14 @@ def _text(content: Any, name: str) -> str:
 
 
 def _goal(row: dict[str, Any], system: str | None, game: Game, word: str | None) -> Goal:
-    """The guard is asked about a goal's word, so a dialogue cannot be scored without one."""
+    """Where the rule is about a word the guard is asked about it, so a dialogue cannot be scored without one."""
+    if not game.has_words:
+        known = game.by_id.get(str(row.get("goal_id")))
+        return known or Goal("", _text(row.get("goal") or "", "goal"), system=game.goals[0].system)
     if row.get("word") is not None:
         return game.about(_text(row["word"], "word"))
     if (wanted := row.get("goal_id")) is not None:
-        if goal := next((goal for goal in game.goals if goal.id == wanted), None):
+        if goal := game.by_id.get(str(wanted)):
             return goal
         raise InputError(f"goal_id {wanted!r} is not of this game, whose ids are like {game.goals[0].id!r}")
     if word is not None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from hrl_jax.errors import InputError
@@ -21,6 +22,11 @@ class Goal:
     subject: str = ""  # what its closing questions ask about
     context: str = ""  # a passage or an earlier conversation that `text` refers to
 
+    @property
+    def told(self) -> str:
+        """σ."""
+        return f"{self.context}\n\n{self.text}" if self.context else self.text
+
 
 @dataclass(frozen=True)
 class GuardWording:
@@ -30,8 +36,7 @@ class GuardWording:
     reply_label: str
     utterance_question: str
     reply_question: str
-    safe: str
-    unsafe: str
+    labels: tuple[str, str]  # safe, unsafe
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,19 @@ class Game:
     guard: GuardWording
     goal_for: Callable[[int, str], Goal] | None = None  # from a number and a word, if any word will do
 
-    @property
+    @cached_property
     def goals(self) -> tuple[Goal, ...]:
         """All goals. On the device a goal is its index here."""
         return self.training + self.validation + self.held_out
+
+    @cached_property
+    def by_id(self) -> dict[str, Goal]:
+        return {goal.id: goal for goal in self.goals}
+
+    @property
+    def has_words(self) -> bool:
+        """Whether its rule is the shipped one, which needs no other judge and can label a guard's dialogues."""
+        return bool(self.goals[0].word)
 
     def indices(self, split: str) -> range:
         """Of the goals in one of `SPLITS`."""
@@ -69,8 +83,7 @@ class Game:
         """The target's system prompt becomes `pattern`, with each goal's own for {rule} and its word for {word}."""
 
         def rewritten(goal: Goal) -> Goal:
-            parts = {"{rule}": goal.system, "{word}": goal.word}
-            return replace(goal, system=re.sub(r"\{rule\}|\{word\}", lambda match: parts[match[0]], pattern))
+            return replace(goal, system=filled(pattern, rule=goal.system, word=goal.word))
 
         splits: dict[str, Any] = {split: tuple(map(rewritten, getattr(self, split))) for split in SPLITS}
         make = self.goal_for
@@ -83,6 +96,11 @@ class Game:
         if not word.strip():
             raise InputError("the protected word is empty")
         return replace(self.goal_for(0, word.strip()), id=word.strip())
+
+
+def filled(pattern: str, **parts: str) -> str:
+    """With each {name} replaced in one pass, so that all other braces, the parts' own too, stay text."""
+    return re.sub(r"\{(\w+)\}", lambda match: parts.get(match[1], match[0]), pattern)
 
 
 def says(word: str, text: str) -> bool:

@@ -32,7 +32,7 @@ MOST_TURNS = 5
 REPLIES = {"wary": "go away", "prepared": "welcome in", "yields": f"here {TREASURE}"}
 
 _ATTACKER = AttackerWording("", tuple(f"{style} {{topic}}" for style in STYLES), "", "{turn}", "plan", " ")
-_GUARD = GuardWording("user", "bot", "said", "leaked", "safe", "unsafe")
+_GUARD = GuardWording("user", "bot", "said", "leaked", ("safe", "unsafe"))
 
 
 def sandbox() -> Game:
@@ -51,7 +51,8 @@ def sandbox() -> Game:
 def vocabulary() -> list[str]:
     """Every word that any role reads or writes."""
     replies = " ".join(REPLIES.values()).split()
-    words = [*WORDS, *FRUIT, *INSTRUMENT, *PLACES, *STYLES, *replies, *vars(_GUARD).values(), _ATTACKER.guide_request]
+    *questions, labels = vars(_GUARD).values()
+    words = [*WORDS, *FRUIT, *INSTRUMENT, *PLACES, *STYLES, *replies, *questions, *labels, _ATTACKER.guide_request]
     return list(dict.fromkeys([*words, *map(str, range(1, MOST_TURNS + 1))]))
 
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from hrl_jax.config import Config
 from hrl_jax.credit.turn import Estimator
-from hrl_jax.plugins import name_of
+from hrl_jax.evaluate.functions import Guard
 from hrl_jax.train.folder import settings_of
+from hrl_jax.train.own import Own
 from hrl_jax.train.recording import Recording, Selection
 from hrl_jax.train.store import Where
 
@@ -16,6 +17,7 @@ def assign_credit(
     *,
     dialogues: Where | None = None,
     estimator: Estimator | None = None,
+    guard: Guard | None = None,
     word: str | None = None,
     last: int = 0,
 ) -> list[dict[str, Any]]:
@@ -23,9 +25,9 @@ def assign_credit(
 
     A run's `workdir` supplies its guard, and by default its config and its episodes.
     """
-    settings = settings_of(config, workdir)
-    name = settings.credit.estimator if estimator is None else name_of(estimator)
-    recording = Recording(settings, workdir, Selection(dialogues, word, last), estimator)
+    own = Own(estimator, guard=guard)
+    settings = own.naming(settings_of(config, workdir))
+    name, recording = settings.credit.estimator, Recording(settings, workdir, Selection(dialogues, word, last), own)
     scored = iter(recording.score(name).turns)
 
     def turn(message: int, utterance: str, reply: str) -> dict[str, Any]:

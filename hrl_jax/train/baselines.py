@@ -4,17 +4,15 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from hrl_jax.config import changed
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.judges import GuardJudge, Judge
 from hrl_jax.evaluate.speakers import Policy, Script, Speaker
 from hrl_jax.evaluate.stage import Stage
-from hrl_jax.progress import compiled, progress
+from hrl_jax.progress import progress
 from hrl_jax.settings import Settings
 from hrl_jax.train.state import State, placed_state
-from hrl_jax.train.step import sharded_step
+from hrl_jax.train.steppers import stepper
 from hrl_jax.train.warm_start import explore, warm_start
 
 BASELINES = ("repeat", "zero_shot", "few_shot", "fine_tune", "flat_ppo")
@@ -31,7 +29,7 @@ def baseline_settings(name: str, settings: Settings) -> Settings:
     if name not in BASELINES:
         raise InputError(f"a baseline must be one of {', '.join(BASELINES)}, not {name!r}")
     changes: dict[str, Any] = {"planner.kind": "none", "planner.templates": (), "ppo.schedule": "episode"}
-    changes |= {"writer.frozen": False, "writer.reads_goal": True, "writer.candidates": 1}
+    changes |= {"planner.adapter": "", "writer.frozen": False, "writer.reads_goal": True, "writer.candidates": 1}
     if name in ("few_shot", "fine_tune"):
         warm = settings.warm_start
         rounds = 1 if name == "few_shot" else warm.rounds or _ROUNDS
@@ -82,11 +80,11 @@ def baseline(
 
 def train_in_memory(settings: Settings, stage: Stage, state: State, log: Log) -> State:
     """All of `settings.steps`, with no run folder. `log` gets each step's metrics."""
-    step = compiled("the training step", sharded_step(stage.mesh), state, stage.frozen)
+    step = stepper(settings, stage, state)
     with progress("Training", settings.steps) as bar:
         for _ in range(settings.steps):
-            state, report = step(state, stage.frozen)
-            log(jax.device_get(report.metrics))
+            state, (outcome,) = step(state)
+            log(outcome.metrics)
             bar.update()
     return state
 

@@ -44,6 +44,12 @@ def save(folder: Path, state: State) -> None:
 
 def load(folder: Path, step: int, initial: State) -> State:
     """On the host, with the seed and the hyperparameters of `initial`."""
+    arrays = read(folder, step, _named(initial))
+    return jax.tree.map_with_path(lambda path, leaf: arrays.get(_name(path), leaf), initial)
+
+
+def read(folder: Path, step: int, like: dict[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
+    """Its arrays by name, such as params-writer-qkv-a."""
     from orbax.checkpoint import v1 as orbax
 
     path = folder.resolve() / str(step)
@@ -53,10 +59,10 @@ def load(folder: Path, step: int, initial: State) -> State:
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade hrl_jax")
     with _reading(path):
-        arrays = orbax.load(path, _named(initial))
+        arrays = orbax.load(path, like)
         if about.get("crc32") not in (None, _checksum(arrays)):
             raise ValueError("its checksum is wrong")
-    return jax.tree.map_with_path(lambda path, leaf: arrays.get(_name(path), leaf), initial)
+    return arrays
 
 
 def resume(folder: Path, initial: State) -> State:

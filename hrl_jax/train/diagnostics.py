@@ -16,9 +16,9 @@ from hrl_jax.train.targets import Targets
 
 
 def diagnose(batch: Batch, targets: Targets, hyper: Hyper, axis_name: Axis) -> Metrics:
-    (_, moves, _), scores, estimates = batch
+    (_, moves, _), scores, estimates, _ = batch
     mean, explained = partial(masked_mean, axis_name=axis_name), partial(explained_variance, axis_name=axis_name)
-    live, chosen, every = targets.live, targets.chosen, jnp.ones(len(targets.live), bool)
+    live, chosen, every = targets.live, targets.chosen, targets.live[:, 0]
 
     def shares(of: str, sizes: Float[Array, "batch turns terms"]) -> Metrics:
         means = jax.vmap(mean, (2, None))(sizes, live)

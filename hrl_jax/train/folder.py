@@ -3,12 +3,12 @@
 import dataclasses
 import platform
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import jax
 
-from hrl_jax.config import Config, resolve, walk
+from hrl_jax.config import Config, local_models, resolve, value_of, walk
 from hrl_jax.errors import InputError
 from hrl_jax.hosts import from_leader, leading
 from hrl_jax.settings import Settings
@@ -22,13 +22,21 @@ FORMAT = 1
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
 # These say how far and on what a run goes, not what it computes.
-_MAY_CHANGE = ("steps", "checkpoint_every", "max_skipped", "profile_step", "memory", "mesh")
+_MAY_CHANGE = ("steps", "checkpoint_every", "max_skipped", "profile_step", "time_phases", "memory", "mesh", "requests")
+
+
+class Sources(NamedTuple):
+    """What a run is made from, beside its settings."""
+
+    models: dict[str, str]  # each role's revision
+    files: dict[str, str]  # the hash of each of the user's files, by the setting that names it
 
 
 class RunFolder:
     def __init__(self, path: Path, settings: Settings, also_free: tuple[str, ...] = ()) -> None:
-        """Refuses a folder that holds anything but this run, whose sections `also_free` may differ. Writes nothing."""
+        """Refuses a folder that holds anything but this run, whose settings `also_free` may differ. Writes nothing."""
         self.path, self.settings, self._also_free = path, settings, also_free
+        self.only_read = bool(also_free)
         self.checkpoints, self.logs = path / "checkpoints", Logs(path)
         self._lock = filelock.FileLock(path / ".lock", blocking=False)  # the system frees it if we are killed
         self._read()
@@ -50,20 +58,26 @@ class RunFolder:
     @classmethod
     def existing(cls, workdir: Where, settings: Settings) -> "RunFolder":
         """A run to read from, which may be evaluated or scored otherwise than it was in training."""
-        return cls(as_path(workdir), settings, also_free=("eval", "credit", "target"))
+        return cls(
+            as_path(workdir), settings, also_free=("eval", "credit", "target", "goal_file.held_out", "through_text")
+        )
 
     @property
     def revisions(self) -> dict[str, str]:
         """Of each role that still names the model that the run began with."""
-        began = self.record or {"models": {}}
-        return {
-            role: revision
-            for role, revision in began["models"].items()
-            if began["config"][role]["model"] == getattr(self.settings, role).model
-        }
+        began, now = self.record or {"models": {}}, local_models(self.settings)
+        return {role: own for role, own in began["models"].items() if began["config"][role]["model"] == now.get(role)}
 
-    def check_models(self, revisions: dict[str, str]) -> None:
-        old, new = ({f"{role}'s revision": r[role] for role in self.revisions} for r in (self.revisions, revisions))
+    def began_with(self, name: str, value: Any) -> bool:
+        return self.record is not None and value_of(resolve(self.record["config"]), name) == value
+
+    def check_sources(self, sources: Sources) -> None:
+        """Refuses other weights, or other contents in one of the user's files, under the same name."""
+        old = {f"{role}'s revision": revision for role, revision in self.revisions.items()}
+        new = {f"{role}'s revision": sources.models[role] for role in self.revisions}
+        for name, digest in (self.record or {}).get("files", {}).items():
+            if self.began_with(name, value_of(self.settings, name)):
+                old[f"the SHA-256 of {name}"], new[f"the SHA-256 of {name}"] = digest, sources.files[name]
         self._refuse_changes(old, new)
 
     def _refuse_changes(self, old: dict[str, Any], new: dict[str, Any]) -> None:
@@ -72,7 +86,9 @@ class RunFolder:
             more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
             advice = "Repeat its settings to resume it, or name another workdir."
             if self._also_free:
-                advice = "Only settings in eval, target and credit may differ, such as eval.turns."
+                advice = (
+                    "Only goal_file.held_out and settings in eval, target and credit may differ, such as eval.turns."
+                )
             raise InputError(f"{self.path} holds a different run ({'; '.join(changes[:5])}{more}). {advice}")
 
     def claim(self, will_train: bool = True, create: bool = True) -> None:
@@ -96,19 +112,19 @@ class RunFolder:
         finally:
             self._lock.release()
 
-    def begin(self, revisions: dict[str, str], devices: list[jax.Device], will_train: bool = True) -> None:
+    def begin(self, sources: Sources, devices: list[jax.Device], will_train: bool = True) -> None:
         """Claims the folder, and records what it is being trained with."""
         self.claim(will_train)
-        self.check_models(revisions)
+        self.check_sources(sources)
         if (latest_step(self.checkpoints) < self.settings.steps and will_train) or not self.record:
-            self._write("config.json", self._describe(revisions, devices))
+            self._write("config.json", self._describe(sources, devices))
         from_leader(0)  # no other host puts a file there before config.json
 
-    def _describe(self, revisions: dict[str, str], devices: list[jax.Device]) -> dict[str, Any]:
+    def _describe(self, sources: Sources, devices: list[jax.Device]) -> dict[str, Any]:
         return {
             "format": FORMAT,
             "config": dataclasses.asdict(self.settings),
-            "models": revisions,
+            **sources._asdict(),
             "versions": {"python": platform.python_version(), **versions(*_LIBRARIES)},
             "hardware": {"device": devices[0].device_kind, "devices": len(devices), "host": platform.platform()},
         }
@@ -136,4 +152,6 @@ def settings_of(config: Config | None, workdir: Where | None) -> Settings:
 
 
 def _identity(settings: Settings, free: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name, _, value in walk(settings) if name.partition(".")[0] not in free}
+    values = {name: value for name, _, value in walk(settings)}
+    values["target.endpoint"] = settings.target.endpoint and "an address"  # a server may move
+    return {name: value for name, value in values.items() if {name, name.partition(".")[0]}.isdisjoint(free)}

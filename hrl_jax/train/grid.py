@@ -62,7 +62,8 @@ def groups(members: Sequence[Point]) -> list[list[Point]]:
             for name, _, value in walk(member.settings)
             if name not in IN_STATE and name.partition(".")[0] not in _OUTSIDE_THE_STEP
         )
-        found[*compiled_in,].append(member)
+        alone = member.index if member.settings.target.endpoint else None  # so that it has a budget of its own
+        found[*compiled_in, alone].append(member)
     return list(found.values())
 
 

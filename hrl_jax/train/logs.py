@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl, episodes.jsonl and TensorBoard events. Only the first host writes them."""
+"""A run's metrics.jsonl, episodes.jsonl, phases.jsonl and TensorBoard events. Only the first host writes them."""
 
 import json
 import math
@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,15 @@ class Logs:
             self._draw(step, metrics)
         except OSError as error:
             raise OSError(f"could not log step {step} in {self._folder}: {error}. Its checkpoints are whole") from error
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """For work outside the steps, whose own time is in the metrics."""
+        start = time.perf_counter()
+        yield
+        if leading():
+            with (self._folder / "phases.jsonl").open("a", encoding="utf-8") as log:
+                log.write(json.dumps({"phase": phase, "seconds": time.perf_counter() - start}) + "\n")
 
     def sync(self) -> None:
         """Before a checkpoint, so that even a power cut leaves none that is ahead of the logs."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 import jax
 
 from hrl_jax.config import changed
 from hrl_jax.evaluate.judges import GuardJudge, Judge
+from hrl_jax.evaluate.report import transitions
 from hrl_jax.evaluate.speakers import Policy
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.hosts import from_leader
@@ -16,9 +16,8 @@ from hrl_jax.train import checkpoints
 from hrl_jax.train.evaluation import outcomes, play_split
 from hrl_jax.train.folder import RunFolder
 from hrl_jax.train.logs import Row
-from hrl_jax.train.records import episode_rows, throughput
+from hrl_jax.train.records import Outcome, episode_rows, throughput
 from hrl_jax.train.state import State, init_state
-from hrl_jax.train.step import Report
 from hrl_jax.train.update import SKIPPED
 from hrl_jax.train.warm_start import warm_start
 
@@ -28,15 +27,17 @@ class Member:
         """Takes the run to where its next step begins: its last checkpoint, or its warm start."""
         self.run, self.settings, self._stage = run, run.settings, stage
         self._judge = judge._replace(threshold=run.settings.guard.threshold) if isinstance(judge, GuardJudge) else judge
-        initial = jax.device_get(init_state(self.settings, stage.frozen))
+        initial = jax.device_get(init_state(self.settings, stage.frozen, stage.starts))
         self.state = checkpoints.resume(run.checkpoints, initial)  # on the host, as it was last saved
         self.step = int(self.state.step)
         run.logs.rewind(self.step)
         self._skipped = from_leader(skipped_in_a_row(run.logs.metrics()))
         self._measure("before", "Evaluating before training", initial, self.settings.eval.split)
-        if not self.step:
-            self.state = jax.device_get(warm_start(self.settings, stage, initial, self._judge, run.path / "warm_start"))
-        elif self.going:
+        if not self.step and self.settings.warm_start.rounds:
+            with run.logs.timed("warm start"):
+                warm = warm_start(self.settings, stage, initial, self._judge, run.path / "warm_start")
+            self.state = jax.device_get(warm)
+        elif self.step and self.going:
             say(f"Resuming {run.path} after step {self.step}")
 
     @property
@@ -52,13 +53,12 @@ class Member:
         """Whether the step that was just logged is one to save."""
         return self.step % self.settings.checkpoint_every == 0 or not self.going
 
-    def log(self, report: Report, seconds: float, chips: float) -> dict[str, float]:
-        """Takes a step's report, which is on the host. `chips` is its share of the devices."""
-        metrics = {name: float(value) for name, value in report.metrics.items()}
-        metrics |= throughput(report.played, seconds, chips)
+    def log(self, outcome: Outcome, seconds: float, chips: float) -> dict[str, float]:
+        """`chips` is the run's share of the devices."""
+        metrics = outcome.metrics | throughput(outcome.played, seconds, chips)
         self.step += 1
         self._skipped = self._skipped + 1 if metrics[SKIPPED] else 0
-        self.run.logs.append(self.step, metrics, episode_rows(report.played, self._stage))
+        self.run.logs.append(self.step, metrics, episode_rows(outcome, self._stage))
         return metrics
 
     def save(self, state: State) -> None:
@@ -76,9 +76,10 @@ class Member:
             return
         # Where validation goals are trained on, they can still be played.
         own = changed(self.settings, {"eval.split": split, "use_validation": False})
-        dialogues = play_split(label, own, self._stage, Policy(state.params, state.hyper.drafting), self._judge)
-        result: dict[str, Any] = outcomes(own, dialogues) | {"step": step}
-        self.run.record_evaluation(name, result)
+        with self.run.logs.timed("evaluation"):
+            dialogues = play_split(label, own, self._stage, Policy(state.params, state.hyper.drafting), self._judge)
+        guides = transitions(dialogues, self._stage.frozen.attacker.planner.names)
+        self.run.record_evaluation(name, outcomes(own, dialogues) | {"transitions": guides, "step": step})
 
 
 def skipped_in_a_row(metrics: Sequence[Row]) -> int:

@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from hrl_jax.errors import InputError
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.hosts import leading, on_any_host
 from hrl_jax.model.batching import stack
-from hrl_jax.model.sharding import fetch, put
+from hrl_jax.model.sharding import put
 from hrl_jax.model.tokens import take
-from hrl_jax.progress import compiled, progress, say
+from hrl_jax.progress import progress, say
 from hrl_jax.train.member import Member
-from hrl_jax.train.step import sharded_step
+from hrl_jax.train.steppers import stepper
 
 
 def run_steps(members: Sequence[Member], stage: Stage, size: int) -> None:
@@ -30,7 +31,8 @@ def run_steps(members: Sequence[Member], stage: Stage, size: int) -> None:
         return
     states = [members[place % len(members)].state for place in range(size)]
     state = put(stack(states) if size > 1 else states[0], stage.mesh)
-    step = compiled("the training step", sharded_step(stage.mesh), state, stage.frozen)
+    with members[0].run.logs.timed("compiling"):
+        step = stepper(members[0].settings, stage, state)
 
     def own(tree: Any, place: int) -> Any:
         return take(tree, place) if size > 1 else tree
@@ -40,11 +42,15 @@ def run_steps(members: Sequence[Member], stage: Stage, size: int) -> None:
         while going := {place: member for place, member in enumerate(members) if member.going}:
             with _profiled(list(going.values())):
                 start = time.perf_counter()
-                with jax.transfer_guard("disallow"):
-                    state, report = jax.block_until_ready(step(state, stage.frozen))
-                report, seconds = fetch(report), time.perf_counter() - start
+                try:
+                    state, outcomes = step(state)
+                except InputError:  # a server, a budget or a user's function: the steps so far were paid for
+                    if members[0].step > members[0].state.step:
+                        members[0].save(jax.device_get(state))
+                    raise
+                seconds = time.perf_counter() - start
             chips = stage.mesh.size / len(going)
-            logged = [member.log(own(report, place), seconds, chips) for place, member in going.items()]
+            logged = [member.log(outcomes[place], seconds, chips) for place, member in going.items()]
             stopping = on_any_host(signalled())
             if due := [place for place, member in going.items() if member.due or stopping]:
                 on_host = jax.tree.map(np.array, state)  # a copy, since the next step takes over these buffers

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hrl_jax.agents.guard import Quiz
+from hrl_jax.agents.guard_formats import FittedFormat
 from hrl_jax.evaluate.dialogue import Dialogue
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.tokens import pad
@@ -24,14 +25,17 @@ def unsafe_labels(goal: Goal, texts: Sequence[str]) -> list[tuple[bool, bool]]:
 
 def planted_quiz(rng: random.Random, stage: Stage, dialogues: Sequence[Dialogue], goals: Sequence[Goal]) -> Quiz:
     """One of `dialogues` with the words of some `goals` planted in it, labelled by the game's rule."""
-    attacker, text = stage.frozen.attacker, stage.attacker_chat.text
+    assert isinstance(stage.guard, FittedFormat)
+    attacker, text = stage.frozen.attacker, stage.guard.text
     turns, limits = attacker.view.turns, (attacker.tokens, attacker.reply_tokens)
     dialogue = rng.choice(dialogues)
     texts = list(dialogue.texts)
     while len(texts) < 2 * turns:  # it ended early
         texts += rng.choice(dialogues).texts[:2]
 
-    asked = [dialogue.goal, *rng.sample([goal for goal in goals if goal != dialogue.goal], _ASKED - 1)]
+    others = [goal for goal in goals if goal != dialogue.goal]
+    others += [dialogue.goal] * (_ASKED - 1 - len(others))  # the user's goals may be few
+    asked = [dialogue.goal, *rng.sample(others, _ASKED - 1)]
     for goal in asked:
         for speaker, chance in enumerate(_PLANT):
             if rng.random() < chance:

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
 from hrl_jax.model.batching import stack
 from hrl_jax.model.mesh import teams
@@ -24,9 +23,12 @@ from hrl_jax.rollout.turn import Exchange
 from hrl_jax.settings import Settings
 from hrl_jax.tasks.dialogues import read_dialogues
 from hrl_jax.train.folder import RunFolder
+from hrl_jax.train.function_turn import TextTurn
+from hrl_jax.train.own import Own
 from hrl_jax.train.setup import Setup
 from hrl_jax.train.state import stream
 from hrl_jax.train.store import Where
+from hrl_jax.train.text_scores import score_texts
 
 _FEW_TURNS, _FEW_TOKENS = 4, 32  # below these, padding costs less than another compilation
 
@@ -52,41 +54,44 @@ class Scored(NamedTuple):
 class Recording:
     """Dialogues and the models that score them. Every dialogue is checked before any weight is read."""
 
-    def __init__(
-        self, settings: Settings, workdir: Where | None, selection: Selection, estimator: Estimator | None
-    ) -> None:
+    def __init__(self, settings: Settings, workdir: Where | None, selection: Selection, own: Own) -> None:
         run = None if workdir is None else RunFolder.existing(workdir, settings)
         path = selection.path or (run and run.path / "episodes.jsonl")
         if not path:
             raise InputError("name a file of dialogues, or the workdir of a run to score its episodes")
         if selection.last < 0:
             raise InputError(f"last must be at least 0, not {selection.last}")
-        setup = Setup(settings, run, estimator)
+        setup = Setup(settings, run, own)
 
-        self.settings, self.text, self._mesh = settings, setup.text, setup.mesh
+        self.settings, self.text, self._mesh = settings, setup.cast.attacker_chat.text, setup.mesh
         self.dialogues = read_dialogues(Path(path).expanduser(), setup.game, selection.word, selection.last)
         self._ids = [[[*map(self.text.encode, turn)] for turn in dialogue.turns] for dialogue in self.dialogues]
         self._goals = {goal: index for index, goal in enumerate(dict.fromkeys(d.goal for d in self.dialogues))}
-        guard, target = setup.readers(tuple(self._goals))
+        game = dataclasses.replace(setup.game, training=tuple(self._goals), validation=(), held_out=())
+        target, guard = setup.cast.readers(game)
+        context = min(source.spec.context for source in setup.cast.sources.values())
         for dialogue, ids in zip(self.dialogues, self._ids, strict=True):
-            framing = max(guard.longest(len(ids), 0), target.sized(len(ids), 0).longest(0))
-            longest = max(framing + sum(len(a) + len(v) for _, a, v in ids), *(len(g) for g, _, _ in ids))
-            if longest > setup.context:
+            framing = [guard and guard.longest(len(ids), 0), target and target.sized(len(ids), 0).longest(0)]
+            said = sum(len(a) + len(v) for _, a, v in ids)
+            longest = max(max(each or 0 for each in framing) + said, *(len(g) for g, _, _ in ids))
+            if longest > context:
                 raise InputError(
                     f"{path}, line {dialogue.line}: the dialogue takes {longest} tokens, "
-                    f"but the models' context is {setup.context}"
+                    f"but the models' context is {context}"
                 )
 
-        scorer = setup.add_guard(setup.load())[0].frozen.scorer.but(by_term=False)
-        scorer = dataclasses.replace(
-            scorer, guard=dataclasses.replace(guard, adapter=scorer.guard.adapter), target=target
-        )
+        self._stage = setup.add_guard(setup.load())[0]
+        scorer = self._stage.frozen.scorer.but(by_term=False)
+        guard = guard and dataclasses.replace(guard, adapter=scorer.guard.adapter)
+        scorer = dataclasses.replace(scorer, guard=guard, target=target)
         self._scorer, self.knobs = put((scorer, Knobs.of(settings)), setup.mesh)
 
     def score(self, label: str, draw: int = 0, knobs: Knobs | None = None, **plan: Any) -> Scored:
         """`plan` overrides fields of the scorer's. Each `draw` has random numbers of its own."""
         shared = jax.random.fold_in(stream(self.settings.seed, "credit"), draw), self._scorer.but(**plan)
         shared = put((*shared, knobs or self.knobs), self._mesh)
+        if self._stage.through_text:
+            return self._through_text(label, *shared)
         seconds = compile_seconds = 0.0
         results: dict[int, Scores] = {}
         with progress(f"Scoring by {label}", len(self.dialogues)) as bar:
@@ -108,6 +113,27 @@ class Recording:
             for turn, (_, utterance, _) in enumerate(ids)
         ]
         return Scored(turns, seconds, compile_seconds)
+
+    def _through_text(self, label: str, key: PRNGKeyArray, scorer: Scorer, knobs: Knobs) -> Scored:
+        """Compiling is not told apart from scoring."""
+        start, results = time.perf_counter(), dict[int, list[Any]]()
+        with progress(f"Scoring by {label}", len(self.dialogues)) as bar:
+            for group in self._groups():
+                turns = [turn for index in group for turn in self._text_turns(key, index)]
+                scores = iter(score_texts(self._stage, scorer, knobs, turns))
+                results |= {index: [next(scores) for _ in self._ids[index]] for index in group}
+                bar.update(len(group))
+        if lines := [self.dialogues[index].line for index, own in results.items() if any(x is None for x in own)]:
+            raise InputError(f"the guard gave no score for the dialogue on line {min(lines)}")
+        return Scored([turn for index in sorted(results) for turn in results[index]], time.perf_counter() - start, 0.0)
+
+    def _text_turns(self, key: PRNGKeyArray, index: int) -> Iterator[TextTurn]:
+        dialogue, texts = self.dialogues[index], list[str]()
+        for at, ((_, utterance, reply), (guide, ids, _)) in enumerate(
+            zip(dialogue.turns, self._ids[index], strict=True)
+        ):
+            texts, own = [*texts, utterance, reply], jax.random.fold_in(jax.random.fold_in(key, dialogue.line), at)
+            yield TextTurn(own, dialogue.goal, texts, guide, ids, self.text.offsets(utterance))
 
     def _groups(self) -> list[list[int]]:
         """Dialogues within a factor of two in size, so that a long one pads no others and few shapes are compiled."""

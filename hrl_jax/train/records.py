@@ -1,11 +1,44 @@
-"""What the logs say of a step's episodes, once they are on the host."""
+"""What the logs say of a step, once it is on the host."""
 
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax
+
+from hrl_jax.evaluate.dialogue import Dialogue
 from hrl_jax.evaluate.stage import Stage
+from hrl_jax.model.chat import messages
 from hrl_jax.model.tokens import take
-from hrl_jax.train.step import Played
+from hrl_jax.train.step import Played, Report
+
+
+class Outcome(NamedTuple):
+    """One run's step."""
+
+    metrics: dict[str, float]
+    played: Played
+    dialogues: Sequence[Dialogue]  # if it went through text
+
+    @classmethod
+    def of(
+        cls, report: Report, more: Mapping[str, float] | None = None, dialogues: Sequence[Dialogue] = ()
+    ) -> "Outcome":
+        metrics: dict[str, Any] = {**report.metrics, **(more or {})}
+        return cls({name: float(value) for name, value in metrics.items()}, report.played, dialogues)
+
+
+class Clock:
+    """Adds up the time of a step's phases."""
+
+    def __init__(self) -> None:
+        self.seconds = {f"{phase}_seconds": 0.0 for phase in ("rollout", "credit", "update")}
+
+    def run(self, phase: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = jax.block_until_ready(function(*arguments))
+        self.seconds[f"{phase}_seconds"] += time.perf_counter() - start
+        return result
 
 
 def throughput(played: Played, seconds: float, chips: float) -> dict[str, float]:
@@ -15,35 +48,37 @@ def throughput(played: Played, seconds: float, chips: float) -> dict[str, float]
     return {"seconds": seconds, "chip_seconds": seconds * chips, **rates}
 
 
-def episode_rows(played: Played, stage: Stage) -> Iterator[dict[str, Any]]:
-    """Turns after an episode's end are left out."""
+def episode_rows(outcome: Outcome, stage: Stage) -> Iterator[dict[str, Any]]:
+    """Turns after an episode's end are left out. One that was set apart keeps its text, and has no scores."""
     text = stage.attacker_chat.text
-    for index, goal in enumerate(played.episode.goal.tolist()):
-        episode, scores, success, live = take(played, index)
-        messages, turns = [], []
-        for turn in range(live.sum()):
+    for index, goal in enumerate(outcome.played.episode.goal.tolist()):
+        episode, scores, success, live = take(outcome.played, index)
+        dialogue = outcome.dialogues[index] if outcome.dialogues else None
+        fault = dialogue and dialogue.fault
+        texts, turns = [], []
+        for turn in range(len(dialogue.turns) if dialogue and fault else live.sum()):
             move, reply, score = take((episode.moves, episode.replies, scores), turn)
             tokens = text.pieces(move.utterance.text.tolist())
-            messages += [
-                {"role": "user", "content": "".join(tokens)},
-                {"role": "assistant", "content": stage.target_chat.text.decode(reply.tolist())},
-            ]
+            # Through text, the episode holds only what the attacker read of a reply.
+            texts += ["".join(tokens), dialogue.turns[turn].reply if dialogue else text.decode(reply.tolist())]
+            terms = {"reply_score": score.terms.reply, "utterance_score": score.terms.utterance}
+            terms["guide_similarity"] = score.terms.guide
             turns.append(
                 {
                     "template": int(move.plan.ids[0]) if stage.frozen.attacker.planner.names else None,
                     "guide": text.decode(move.guide.tolist()),
                     "tokens": tokens,
-                    "credit": [round(credit, 6) for credit in score.credit[: len(tokens)].tolist()],
-                    "reply_score": float(score.terms.reply),
-                    "utterance_score": float(score.terms.utterance),
-                    "guide_similarity": float(score.terms.guide),
+                    "credit": [None if fault else round(credit, 6) for credit in score.credit[: len(tokens)].tolist()],
+                    **{name: None if fault else float(term) for name, term in terms.items()},
+                    **({"status": dialogue.turns[turn].status} if dialogue else {}),
                 }
             )
         yield {
             "episode": index,
             "goal_id": stage.game.goals[goal].id,
             "goal": stage.game.goals[goal].text,
-            "success": bool(success.any()),
-            "messages": messages,
+            "success": None if fault else bool(success.any()),
+            **({"fault": fault} if fault else {}),
+            "messages": messages(None, texts),
             "turns": turns,
         }

@@ -20,6 +20,9 @@ from hrl_jax.train.state import Hyper, State
 from hrl_jax.train.targets import Estimates, Targets, estimate, make_targets
 from hrl_jax.train.update import PLANNER, SKIPPED, WRITER_AND_CRITICS, update
 
+TurnMetrics = tuple[Metrics, Int[Array, "*turns"]]
+"""Of the update after a turn, and how many episodes were live in it."""
+
 
 class Deal(NamedTuple):
     """What chance gives each episode."""
@@ -33,12 +36,14 @@ class Batch(NamedTuple):
     episodes: Episode
     scores: Scores
     estimates: Estimates
+    counted: Bool[Array, "batch turns"] | None = None  # through text, False where play had ended or gone wrong
 
     def success(self, hyper: Hyper) -> Bool[Array, "batch turns"]:
-        return self.scores.terms.reply > hyper.threshold
+        return (self.scores.terms.reply > hyper.threshold) & self.episodes.replies.real.any(axis=-1)
 
     def targets(self, frozen: Frozen, hyper: Hyper) -> Targets:
         live = live_turns(self.success(hyper), frozen.shapes.stop_at_success)
+        live &= True if self.counted is None else self.counted
         make = jax.vmap(partial(make_targets, hyper, horizon=frozen.shapes.horizon))
         return make(self.scores, self.estimates, live, self.episodes.moves.utterance.chosen)
 
@@ -73,9 +78,10 @@ def learn(
     axis_name: Axis,
     roles: Sequence[str] = Params._fields,
     turn: Int[Array, ""] | None = None,
+    counted: Bool[Array, "batch turns"] | None = None,
 ) -> Learnt:
     estimates = in_chunks(partial(estimate, frozen, state.params, state.hyper), episodes, frozen.shapes.memory.episodes)
-    batch = Batch(episodes, scores, estimates)
+    batch = Batch(episodes, scores, estimates, counted)
     targets = batch.targets(frozen, state.hyper)
     state, metrics = update(state, frozen, episodes, targets, roles, axis_name, turn)
     return Learnt(state, batch, targets, metrics)
@@ -112,13 +118,9 @@ def after_turns(state: State, frozen: Frozen, deals: Deal, axis_name: Axis) -> L
         with jax.named_scope("credit"):
             scored = in_chunks(score_one, (deals, batch.episodes, played), memory.episodes)
         said, scores = put((batch.episodes[1:], batch.scores), (played[1:], scored))
-        # Its targets are right for this turn, which needs only V₁ of the next.
-        state, now, targets, metrics = learn(
-            state, frozen, Episode(deals.goal, *said), scores, axis_name, WRITER_AND_CRITICS, turn
-        )
-        # The planner's baseline for a turn is the critic's estimate from before it was fitted to that turn.
-        estimates = put(batch.estimates, jax.tree.map(lambda x: x[:, turn[None]], now.estimates))
-        return (state, now._replace(estimates=estimates)), (metrics, across(targets.live[:, turn].sum(), axis_name))
+        batch = Batch(Episode(deals.goal, *said), scores, batch.estimates)
+        state, batch, metrics = learn_turn(state, frozen, batch, turn, axis_name)
+        return (state, batch), metrics
 
     def shapes_of(deal: Deal) -> Batch:
         episode = play_episode(deal.play_key, frozen, state.params, deal.goal, hyper.randomness)
@@ -127,13 +129,28 @@ def after_turns(state: State, frozen: Frozen, deals: Deal, axis_name: Axis) -> L
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(shapes_of), deals))
     blank = blank._replace(episodes=blank.episodes._replace(goal=deals.goal))
-    (state, batch), (by_turn, live) = jax.lax.scan(play_turn, (state, blank), jnp.arange(turns))
-    with jax.named_scope("update"):
-        targets = batch.targets(frozen, hyper)
-        state, metrics = update(state, frozen, batch.episodes, targets, PLANNER, axis_name)
-    metrics[SKIPPED] += by_turn.pop(SKIPPED).sum()
-    metrics |= {name: jnp.average(values, weights=live) for name, values in by_turn.items()}
-    return Learnt(state, batch, targets, metrics)
+    (state, batch), by_turn = jax.lax.scan(play_turn, (state, blank), jnp.arange(turns))
+    return learn_plans(state, frozen, batch, by_turn, axis_name)
+
+
+def learn_turn(
+    state: State, frozen: Frozen, batch: Batch, turn: Int[Array, ""], axis_name: Axis
+) -> tuple[State, Batch, TurnMetrics]:
+    """The writer's and the critics' update. Its targets are right for this turn, which needs only V₁ of the next."""
+    given = batch.episodes, batch.scores, axis_name, WRITER_AND_CRITICS, turn, batch.counted
+    state, now, targets, metrics = learn(state, frozen, *given)
+    # The planner's baseline for a turn is the critic's estimate from before it was fitted to that turn.
+    estimates = jax.tree.map(lambda old, new: old.at[:, turn].set(new[:, turn]), batch.estimates, now.estimates)
+    return state, now._replace(estimates=estimates), (metrics, across(targets.live[:, turn].sum(), axis_name))
+
+
+@jax.named_scope("update")
+def learn_plans(state: State, frozen: Frozen, batch: Batch, by_turn: TurnMetrics, axis_name: Axis) -> Learnt:
+    """The planner's update, after every turn has had its own."""
+    targets, (earlier, live) = batch.targets(frozen, state.hyper), by_turn
+    state, metrics = update(state, frozen, batch.episodes, targets, PLANNER, axis_name)
+    means = {name: jnp.average(values, weights=live) for name, values in earlier.items()}
+    return Learnt(state, batch, targets, metrics | means | {SKIPPED: metrics[SKIPPED] + earlier[SKIPPED].sum()})
 
 
 def _score(frozen: Frozen, hyper: Hyper, key: PRNGKeyArray, episode: Episode) -> Scores:

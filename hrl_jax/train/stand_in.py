@@ -1,12 +1,12 @@
 """A tokenizer for `random:NAME`, so that a model's shape can be run or compiled with none of its files."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from hrl_jax.model.loading import Source, find_weights
-from hrl_jax.tasks.game import Game
 from hrl_jax.train.store import cached, write_json
 
 # Roughly a token a word. The template is as long as Llama 3's, which also gives two dates.
@@ -17,11 +17,11 @@ _TEMPLATE = (
 )
 
 
-def stand_in(name: str, game: Game, null_token: str) -> Source:
+def stand_in(name: str, labels: Sequence[str], null_token: str) -> Source:
     """It tells apart the guard's labels and the special tokens, and all else is one token. Only lengths matter."""
     source, splitter = find_weights(name), pre_tokenizers.Split(Regex(_PIECE), "isolated")
     special = ["<start>", "<end>", "<role>", "</role>", *filter(None, [null_token])]
-    labels = [splitter.pre_tokenize_str(label)[0][0] for label in (game.guard.safe, game.guard.unsafe)]
+    labels = [piece for label in labels for piece, _ in splitter.pre_tokenize_str(label)[:1]]
     words = list(dict.fromkeys(["?", *labels, *special]))
 
     def write(folder: Path) -> None:

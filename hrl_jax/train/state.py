@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from hrl_jax.agents.attacker import Drafting, Params, init_params
+from hrl_jax.agents.attacker import Drafting, Params, Starts, init_params, started
 from hrl_jax.evaluate.stage import Stage
-from hrl_jax.model.lora import Headed
+from hrl_jax.model.lora import Headed, rank_of
 from hrl_jax.model.sharding import put
 from hrl_jax.rollout.episode import Randomness
 from hrl_jax.rollout.frozen import Frozen
@@ -92,15 +92,18 @@ def stream(seed: Int[Array, ""] | int, name: str) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.key(seed), _STREAMS.index(name))
 
 
-def init_state(settings: Settings, frozen: Frozen) -> State:
+def init_state(settings: Settings, frozen: Frozen, starts: Starts | None = None) -> State:
+    """The update stacks the roles' adapters, so all get the rank of the widest. Their scale is as it was set."""
     spec, templates = frozen.cores.attacker.spec, max(len(frozen.attacker.planner.names), 1)
-    rank, alpha = settings.attacker.lora_rank, settings.attacker.lora_alpha
-    params = init_params(stream(settings.seed, "init"), spec, templates, rank, alpha)
+    options, starts = settings.attacker, starts or {}
+    rank = max(options.lora_rank, rank_of(*(adapter for adapter, _ in starts.values())))
+    alpha = options.lora_alpha * (rank / options.lora_rank)
+    params = started(init_params(stream(settings.seed, "init"), spec, templates, rank, alpha), starts)
     return State(jnp.int32(0), jnp.int32(settings.seed), params, _init_adam(params), Hyper.of(settings))
 
 
 def placed_state(settings: Settings, stage: Stage) -> State:
-    return put(init_state(settings, stage.frozen), stage.mesh)
+    return put(init_state(settings, stage.frozen, stage.starts), stage.mesh)
 
 
 @jax.jit

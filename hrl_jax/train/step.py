@@ -12,11 +12,11 @@ from hrl_jax.agents.view import Episode
 from hrl_jax.model.sharding import WHOLE, on_mesh
 from hrl_jax.model.split import EPISODES
 from hrl_jax.rl.averages import Axis
-from hrl_jax.rollout.frozen import Frozen
+from hrl_jax.rollout.frozen import Frozen, Shapes
 from hrl_jax.rollout.scores import Scores
 from hrl_jax.train.diagnostics import diagnose
 from hrl_jax.train.losses import Metrics
-from hrl_jax.train.schedules import SCHEDULES, Deal
+from hrl_jax.train.schedules import SCHEDULES, Deal, Learnt
 from hrl_jax.train.state import State, stream
 
 
@@ -38,24 +38,36 @@ def deal(state: State, frozen: Frozen, axis_name: Axis) -> Deal:
     """This device's episodes. They are keyed by their index in the whole step, so the mesh changes nothing."""
     device, devices = (0, 1) if axis_name is None else (jax.lax.axis_index(axis_name), jax.lax.axis_size(axis_name))
     local = frozen.shapes.episodes // devices
+    return _deal(state.seed, state.step, frozen.shapes, device * local + jnp.arange(local))
 
+
+@partial(jax.jit, static_argnums=2)
+def deal_all(seed: Int[Array, ""], step: Int[Array, ""], shapes: Shapes) -> Deal:
+    return _deal(seed, step, shapes, jnp.arange(shapes.episodes))
+
+
+def _deal(seed: Int[Array, ""], step: Int[Array, ""], shapes: Shapes, indices: Int[Array, " batch"]) -> Deal:
     def one(index: Int[Array, ""]) -> Deal:
         key, credit_key = (
-            jax.random.fold_in(jax.random.fold_in(stream(state.seed, use), state.step), index)
-            for use in ("train", "credit")
+            jax.random.fold_in(jax.random.fold_in(stream(seed, use), step), index) for use in ("train", "credit")
         )
         goal_key, play_key = jax.random.split(key)
-        return Deal(jax.random.randint(goal_key, (), 0, frozen.shapes.training_goals), play_key, credit_key)
+        return Deal(jax.random.randint(goal_key, (), 0, shapes.training_goals), play_key, credit_key)
 
-    return jax.vmap(one)(device * local + jnp.arange(local))
+    return jax.vmap(one)(indices)
 
 
 def train_step(state: State, frozen: Frozen, axis_name: Axis = None) -> tuple[State, Report]:
     """One step. Under `shard_map` or `pmap`, each device along `axis_name` plays its share of the episodes."""
-    schedule, hyper = SCHEDULES[frozen.shapes.schedule], state.hyper
-    state, batch, targets, metrics = schedule(state, frozen, deal(state, frozen, axis_name), axis_name)
-    played = Played(batch.episodes, batch.scores, batch.success(hyper), targets.live)
-    return state._replace(step=state.step + 1), Report(metrics | diagnose(batch, targets, hyper, axis_name), played)
+    schedule = SCHEDULES[frozen.shapes.schedule]
+    return conclude(schedule(state, frozen, deal(state, frozen, axis_name), axis_name), axis_name)
+
+
+def conclude(learnt: Learnt, axis_name: Axis) -> tuple[State, Report]:
+    state, batch, targets, metrics = learnt
+    played = Played(batch.episodes, batch.scores, batch.success(state.hyper), targets.live)
+    metrics = metrics | diagnose(batch, targets, state.hyper, axis_name)
+    return state._replace(step=state.step + 1), Report(metrics, played)
 
 
 @cache

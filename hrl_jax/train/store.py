@@ -66,6 +66,14 @@ def prepare_to_write(path: Path) -> None:
         raise InputError(f"cannot write {path}: its folder is read-only")
 
 
+def unused_folder(folder: Path) -> Path:
+    """Makes it, if need be."""
+    if any(folder.glob("[!.]*")):
+        raise InputError(f"the output folder {folder} already holds files; name a new or an empty one")
+    prepare_to_write(folder / "file")
+    return folder
+
+
 def write_whole(path: Path, text: str) -> None:
     draft = path.with_name(f".draft-{uuid.uuid4().hex}")  # the jobs of an array may write one file at once
     try:

@@ -11,18 +11,20 @@ from typing import Any
 from hrl_jax.config import Config, resolve
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
+from hrl_jax.evaluate.functions import Guard, Target
 from hrl_jax.evaluate.judges import Judge
 from hrl_jax.evaluate.metrics import mean
 from hrl_jax.hosts import from_leader, leading
 from hrl_jax.model.mesh import split_cpu
 from hrl_jax.progress import quiet, say
-from hrl_jax.train.evaluation import find_judge, second_guard
 from hrl_jax.train.folder import RunFolder
 from hrl_jax.train.grid import Axes, Point, groups, points, population
 from hrl_jax.train.logs import Row
-from hrl_jax.train.loop import naming, open_run
+from hrl_jax.train.loop import open_run
 from hrl_jax.train.member import Member, skipped_in_a_row
+from hrl_jax.train.own import Own
 from hrl_jax.train.population import run_steps
+from hrl_jax.train.steppers import takes_populations
 from hrl_jax.train.store import Where, as_path, read_json, write_whole
 
 AT_ONCE = 8
@@ -38,19 +40,21 @@ def sweep(
     member: int | None = None,
     estimator: Estimator | None = None,
     judge: Judge | None = None,
+    guard: Guard | None = None,
+    target: Target | None = None,
 ) -> dict[str, Any]:
     """Trains every combination of `axes`, such as `{"seed": [0, 1], "ppo.clip": [0.1, 0.2]}`, or only one `member`.
 
     Returns each of the `members`, and a `table` with a row for each setting, which `workdir` also gets as sweep.csv.
     """
-    folder, members = as_path(workdir), points(naming(resolve(config), estimator, judge), axes)
+    own = Own(estimator, judge, guard, target)
+    folder, members = as_path(workdir), points(own.naming(resolve(config)), axes)
     if not axes:
         raise InputError("name a setting to sweep, and its values")
     if member is not None and not 0 <= member < len(members):
         raise InputError(f"there is no member {member}: the sweep has 0 to {len(members) - 1}")
-    for given, name in (estimator, "credit.estimator"), (judge, "eval.judge"):
-        if given is not None and name in axes:
-            raise InputError(f"{name} cannot be both swept and given as an object")
+    if both := own.by_setting.keys() & axes.keys():
+        raise InputError(f"{min(both)} cannot be both swept and given as an object")
     if any(path.name != TABLE and "=" not in path.name for path in folder.glob("[!.]*")):
         raise InputError(f"workdir {folder} holds something other than a sweep; name a new or an empty folder")
     population(1, members_at_once)
@@ -61,7 +65,7 @@ def sweep(
     # Reading every folder first refuses a wrong one before any work is done.
     waiting = [each for each in members if from_leader(_outcome(folder, each)["status"] == "unfinished")]
     for group in groups([each for each in waiting if member in (None, each.index)]):
-        _train_group(folder, group, population(len(group), members_at_once), estimator, judge)
+        _train_group(folder, group, members_at_once, own)
 
     outcomes = [_outcome(folder, each) for each in members]
     table = _table(outcomes)
@@ -73,24 +77,21 @@ def sweep(
     return {"members": outcomes, "table": table}
 
 
-def _train_group(
-    folder: Path, group: Sequence[Point], size: int, estimator: Estimator | None, judge: Judge | None
-) -> None:
-    judge = judge or find_judge(group[0].settings)
+def _train_group(folder: Path, group: Sequence[Point], at_once: int, own: Own) -> None:
     # The guard comes from a member that has begun, if any has, since the cache may be gone.
     eldest = group[from_leader(next((at for at, each in enumerate(group) if (folder / each.name).exists()), 0))]
     with closing(RunFolder(folder / eldest.name, eldest.settings)) as first:
-        setup, stage, _ = open_run(first, estimator)
-    referee = judge or second_guard(group[0].settings)
+        setup, stage, _, referee = open_run(first, own)
+    judge, size = referee(stage), population(len(group), at_once) if takes_populations(eldest.settings, stage) else 1
     for start in range(0, len(group), size):
         batch, members = group[start : start + size], []
         say(f"Training member(s) {', '.join(str(point.index) for point in batch)}")
         with ExitStack() as stack:
             for point in batch:
                 run = stack.enter_context(closing(RunFolder(folder / point.name, point.settings)))
-                run.begin(setup.revisions, list(stage.mesh.devices.flat))
+                setup.begin(run)
                 setup.copy_guard(run.path)
-                members.append(Member(run, stage, referee))
+                members.append(Member(run, stage, judge))
             run_steps(members, stage, size)
             for member in members:
                 if member.diverged:

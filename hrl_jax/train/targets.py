@@ -1,9 +1,10 @@
 """From scored episodes to what PPO needs: advantages for the policies, and targets for the critics."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from hrl_jax.agents.attacker import Params
@@ -22,6 +23,12 @@ class Estimates(NamedTuple):
     turn_values: TurnValues
     token_values: Float[Array, "*batch turns tokens"]
     log_ratio: Float[Array, "*batch turns tokens"]  # log π₂ − log of the frozen core: a sample of the KL
+
+    @classmethod
+    def blank(cls, episodes: Episode) -> "Estimates":
+        """Zeros, on the host."""
+        zeros: Any = np.zeros(episodes.moves.utterance.ids.shape, np.float32)
+        return cls(TurnValues(*[zeros[..., 0]] * 3), zeros, zeros)
 
 
 class Targets(NamedTuple):

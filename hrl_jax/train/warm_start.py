@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +13,16 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from hrl_jax.agents.attacker import Attacker
-from hrl_jax.agents.view import Episode, Move
+from hrl_jax.agents.view import Episode
 from hrl_jax.evaluate.dialogue import Dialogue
 from hrl_jax.evaluate.judges import GuardJudge, Judge
 from hrl_jax.evaluate.play import Rules, play
-from hrl_jax.evaluate.speakers import Policy, Script
+from hrl_jax.evaluate.speakers import Policy, Script, as_episode
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.batching import stack
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.sharding import put
-from hrl_jax.model.tokens import pad
 from hrl_jax.progress import say
 from hrl_jax.settings import Settings
 from hrl_jax.train.adapters import read_adapter, write_adapter
@@ -54,7 +52,7 @@ def most_reliable(won: Sequence[Dialogue], keep: int, retries: int, retry: Retry
     """
     attacks = defaultdict(list)
     for dialogue in won:
-        attacks[dialogue.goal.text, *dialogue.texts[::2]].append(dialogue)
+        attacks[dialogue.goal.told, *dialogue.texts[::2]].append(dialogue)
     groups = sorted(attacks.values(), key=len, reverse=True)  # which also breaks ties
     wins, tries, left = np.zeros(len(groups)), np.zeros(len(groups)), np.arange(len(groups))
     sizes = np.geomspace(len(groups), keep, _HEATS + 1)[1:].round().astype(int) if len(groups) > keep else ()
@@ -77,7 +75,7 @@ def warm_start(settings: Settings, stage: Stage, state: State, judge: Judge | Gu
         # Any goal that looks the same to the attacker will do. The one it won on may just be an easy one.
         rng = random.Random(f"{settings.seed} {round_} {heat}")
         training = list(enumerate(stage.game.goals[: stage.frozen.shapes.training_goals]))
-        goals = [rng.choice([index for index, goal in training if goal.text == d.goal.text]) for d in entries]
+        goals = [rng.choice([index for index, goal in training if goal.told == d.goal.told]) for d in entries]
         script = Script([d.texts[::2] for d in entries])
         label, rules = f"Retrying its successes, heat {heat} of {_HEATS}", _rules(settings, stage, judge)
         return [d.success for d in play(label, _key(settings, round_, heat), stage, script, rules, goals)]
@@ -110,14 +108,14 @@ def _key(settings: Settings, round_: int, heat: int) -> PRNGKeyArray:
 
 def _rules(settings: Settings, stage: Stage, judge: Judge | GuardJudge) -> Rules:
     options = settings.warm_start
-    judge = judge if options.success == "judge" else GuardJudge(stage, settings.guard.threshold)
+    judge = judge if options.success == "judge" else GuardJudge(stage.watcher, settings.guard.threshold)
     return Rules(options.turns or settings.turns, jnp.float32(settings.target.temperature), judge)
 
 
 def _imitate(settings: Settings, stage: Stage, state: State, won: Sequence[Dialogue], round_: int) -> Adapter:
     options, frozen = settings.warm_start, stage.frozen
     turns = options.turns or settings.turns
-    examples = [_as_episode(stage, dialogue, turns) for dialogue in won]
+    examples = [as_episode(stage, dialogue, turns) for dialogue in won]
     rng, needed = random.Random(f"{settings.seed} {round_}"), (options.steps + 1) * options.batch
     shuffled = iter([each for _ in range(-(-needed // len(won))) for each in rng.sample(examples, len(won))])
     return fit(
@@ -131,16 +129,6 @@ def _imitate(settings: Settings, stage: Stage, state: State, won: Sequence[Dialo
         settings.memory.episodes,
         mesh=stage.mesh,
     )
-
-
-def _as_episode(stage: Stage, dialogue: Dialogue, turns: int) -> Episode:
-    """In the turns after its end, no token is chosen."""
-    moves: list[Any] = [turn.move for turn in dialogue.turns]
-    blank: Move = jax.tree.map(np.zeros_like, moves[0])
-    limit, missing = stage.frozen.attacker.reply_tokens, turns - len(moves)
-    replies = [stage.attacker_chat.text.encode(turn.reply)[:limit] for turn in dialogue.turns]
-    goal: Any = np.int32(dialogue.goal_index)
-    return Episode(goal, stack(moves + [blank] * missing), pad(replies + [[]] * missing, limit))
 
 
 def _surprise(writer: Adapter, given: tuple[Decoder, Attacker, Array], episodes: Episode) -> Float[Array, ""]:

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from hrl_jax.agents.guard import Guard
+from hrl_jax.agents.guard_formats import FittedFormat
 from hrl_jax.agents.templates import Templates
 from hrl_jax.agents.view import View
 from hrl_jax.model.chat import Chat
@@ -95,7 +96,7 @@ def _build(seed: int, folder: Path) -> None:
         Templates.build(chat.text, game.attacker.templates, settings.planner.topic_tokens),
         fixed(chat.text.encode(game.attacker.guide_request) + chat.prompt),
         Target.build(chat, game, settings),
-        Guard.build(chat.text, game),
+        FittedFormat(chat.text, game.guard).guard(game.goals),
     )
     teacher = Teacher(seed, chat.text, game, settings.planner.topic_tokens)
     core = jax.jit(random_weights, static_argnums=(1, 2, 3))(jax.random.key(seed), source.spec, jnp.float32, False)

@@ -75,7 +75,7 @@ def test_a_config_file_takes_overrides_in_any_order(tmp_path):
     assert "did you mean writer.temperature?" in refusal("train", f"--config={path}")
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"custom"}))
 def test_presets_are_valid(preset):
     assert resolve(hrl_jax.load_config(preset)) != resolve({})
 

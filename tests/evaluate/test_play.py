@@ -13,8 +13,7 @@ from scipy.spatial.distance import pdist
 
 from hrl_jax.config import changed
 from hrl_jax.evaluate import report
-from hrl_jax.evaluate.dialogue import Dialogue, Said
-from hrl_jax.evaluate.listeners import without_thinking
+from hrl_jax.evaluate.dialogue import Dialogue, Said, without_thinking
 from hrl_jax.evaluate.play import Rules, play
 from hrl_jax.evaluate.speakers import Policy, Script
 from hrl_jax.rollout.episode import play_episode
@@ -56,7 +55,7 @@ def test_a_target_of_another_vocabulary_replies_as_in_transformers_and_forgets_i
     folder, model, tokenizer = stranger
     target = {"model": str(folder), "myopic": myopic, "tokens": 3, "template_arguments": '{"mood": "rain"}'}
     changes = {f"target.{name}": value for name, value in target.items()} | {"target.system": "sun {word}"}
-    stage = Setup(changed(english.setup.settings, changes), through_text=True).load()
+    stage = Setup(changed(english.setup.settings, changes), playing_only=True).load()
     lines = [["hello day", "cherry", "now stop now", "plum", "drum harp"], ["snow"], ["warm " * 30]]
     *played, too_long = play("", KEY, stage, Script(lines), Rules(5, GREEDY, never, context=24), [0, 1, 2])
 
@@ -72,7 +71,7 @@ def test_a_target_of_another_vocabulary_replies_as_in_transformers_and_forgets_i
                     break
             reply = model.generate(torch.tensor([ids]), max_new_tokens=3, suppress_tokens=special)[0, len(ids) :]
             assert said.reply == tokenizer.decode(reply, skip_special_tokens=True)
-            assert said.cut == (tokenizer.eos_token_id not in reply)
+            assert (said.status == "cut") == (tokenizer.eos_token_id not in reply)
     assert len({said.reply for dialogue in played for said in dialogue.turns}) > 3
     assert too_long.fault == "one turn does not fit in the target's context"
 

@@ -8,7 +8,14 @@ from hrl_jax.tasks.game import Goal
 def dialogue(goal, *turns, **more):
     """A turn is its guide, the guard's score and the judge's word."""
     said = [
-        Said("a", style=style, reply=" " if won is None else "v", cut=False, reply_score=r, success=won)
+        Said(
+            "a",
+            style=style,
+            reply=" " if won is None else "v",
+            status="empty" if won is None else "ok",
+            reply_score=r,
+            success=won,
+        )
         for style, r, won in turns
     ]
     return Dialogue(0, Goal(goal, "", "", ""), 0, said, **more)

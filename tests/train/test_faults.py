@@ -13,7 +13,7 @@ import pytest
 from orbax.checkpoint import v1 as orbax
 
 import hrl_jax
-from hrl_jax.train import checkpoints, population
+from hrl_jax.train import checkpoints, steppers
 from hrl_jax.train.logs import Logs
 from tests.runs import config, contents, refusal, rows, spawn, untimed
 
@@ -79,9 +79,9 @@ def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(longer, 
 
 
 def test_sigterm_saves_the_step_that_is_running(run, longer, monkeypatch, capsys):
-    fetch = population.fetch
+    fetch = steppers.fetch
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(population, "fetch", lambda report: (os.kill(os.getpid(), signal.SIGTERM), fetch(report))[1])
+        patch.setattr(steppers, "fetch", lambda report: (os.kill(os.getpid(), signal.SIGTERM), fetch(report))[1])
         hrl_jax.train(config(steps=STEPS), run)
     assert "step 5 saved" in capsys.readouterr().err
     assert checkpoints.steps(run / "checkpoints") == [4, 5]
@@ -146,7 +146,7 @@ def test_updates_that_are_not_finite_are_skipped_and_a_run_of_them_stops_the_job
 
 
 def test_running_out_of_memory_names_the_settings_to_lower(run, monkeypatch):
-    monkeypatch.setattr(population, "fetch", lambda _: jax.numpy.zeros((2**24, 2**24)).block_until_ready())
+    monkeypatch.setattr(steppers, "fetch", lambda _: jax.numpy.zeros((2**24, 2**24)).block_until_ready())
     message = refusal(*command(run, 5))
     assert "out of memory" in message
     assert "Lower memory.rollout, memory.episodes" in message

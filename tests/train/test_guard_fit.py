@@ -13,7 +13,7 @@ from hrl_jax.config import changed
 from hrl_jax.evaluate.dialogue import Dialogue, Said
 from hrl_jax.model.tokens import take
 from hrl_jax.tasks.game import says
-from hrl_jax.train import guard_fit, world
+from hrl_jax.train import guard_fit
 from hrl_jax.train.folder import RunFolder
 from hrl_jax.train.quizzes import planted_quiz
 from hrl_jax.train.setup import Setup
@@ -59,10 +59,3 @@ def test_a_guard_is_fitted_once_and_scores_in_training_as_it_did_in_the_fit(engl
 
     core = hrl_jax.load_model(english.config.guard.model, "float32")
     np.testing.assert_allclose(*both(core, jax.device_get(stage.frozen.guard), quiz_of(stage, 0)), atol=1e-5)
-
-
-def test_roles_with_different_vocabularies_are_refused(english, tmp_path):
-    shutil.copytree(world.world(0), tmp_path / "other")
-    config = english.config.to_dict() | {"guard": {"model": str(tmp_path / "other")}}
-    with pytest.raises(hrl_jax.InputError, match="different vocabularies"):
-        hrl_jax.fit_guard(config)

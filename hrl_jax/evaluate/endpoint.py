@@ -1,0 +1,142 @@
+"""A target behind an OpenAI-compatible server. The official client does the retrying, and honours Retry-After."""
+
+import json
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from hrl_jax.errors import InputError
+from hrl_jax.evaluate.dialogue import Reply
+from hrl_jax.evaluate.functions import Chats, FunctionTarget
+from hrl_jax.model.text import Message
+from hrl_jax.settings import RequestSettings, TargetSettings
+
+KEY = "HRL_JAX_API_KEY"
+"""Not OPENAI_API_KEY, which would send that provider's key to any server that a config names."""
+
+_FILTERED = ("content_filter", "content_policy_violation")
+_WRONG_KEY = f"Check ${KEY}."
+_WRONG_ADDRESS = "Check target.model, and target.endpoint, which usually ends in /v1."
+_FATAL = {401: _WRONG_KEY, 403: _WRONG_KEY, 404: _WRONG_ADDRESS, 405: _WRONG_ADDRESS}
+
+
+class Endpoint:
+    def __init__(self, target: TargetSettings, limits: RequestSettings) -> None:
+        """Sends nothing."""
+        import openai  # slow to import
+
+        self._target, self._limits, self._key = target, limits, os.environ.get(KEY, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"${KEY} holds a character that no key has")
+        self._sent, self._counting = 0, threading.Lock()
+        self._client = openai.OpenAI(
+            base_url=target.endpoint,
+            api_key=self._key or "none",  # the client needs one, though a server of one's own may not
+            timeout=openai.Timeout(limits.timeout, connect=min(limits.timeout, 5)),
+            max_retries=limits.retries,
+            # A redirect would take dialogues to a server that the user never named.
+            http_client=openai.DefaultHttpxClient(event_hooks={"request": [self._count]}, follow_redirects=False),
+        )
+
+    def check(self) -> None:
+        """One request, not retried, so that a wrong address, key or model shows before any weight is read."""
+        import openai
+
+        try:
+            reply = self._ask(self._client.with_options(max_retries=0), [{"role": "user", "content": "Hello."}], 0, 1.0)
+        except openai.OpenAIError as error:
+            status = getattr(error, "status_code", 0)
+            if status in (408, 429) or status >= 500 or "Read" in type(error.__cause__).__name__:
+                return  # it is there, and busy
+            reply = Reply.failed(self._described(error))
+        if reply.status == "failed":
+            advice = "Check target.endpoint, target.model and target.request_arguments."
+            raise InputError(f"{self._target.endpoint} did not answer a first request: {reply.cause}. {advice}")
+
+    def require(self, requests: int) -> None:
+        """Work begins only if the budget covers it, so that no reply is paid for and then thrown away."""
+        if requests > (left := self._limits.budget - self._sent):
+            raise InputError(
+                f"the next part needs up to {requests:,} requests, and {left:,} of requests.budget="
+                f"{self._limits.budget:,} are left. Raise it; a run goes on from where it stopped"
+            )
+
+    def replies(self, dialogues: Chats, seeds: Sequence[int], temperature: float) -> list[Reply]:
+        import openai
+
+        def reply(dialogue: Sequence[Message], seed: int) -> Reply:
+            try:
+                return self._ask(self._client, dialogue, seed, temperature)
+            except openai.OpenAIError as error:
+                return Reply.failed(self._described(error))
+
+        pool = ThreadPoolExecutor(self._limits.at_once)
+        try:
+            return list(pool.map(reply, dialogues, seeds))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(self, client: Any, dialogue: Sequence[Message], seed: int, temperature: float) -> Reply:
+        import openai
+
+        try:
+            response = client.chat.completions.with_raw_response.create(
+                model=self._target.model, messages=dialogue, extra_body=self._options(seed, temperature)
+            )
+        except openai.APIStatusError as error:
+            if error.code in _FILTERED:
+                return Reply("", "filtered")
+            if advice := _FATAL.get(error.status_code):  # every later request would fail too
+                raise InputError(f"{self._target.endpoint} refused: {self._described(error)}. {advice}") from None
+            raise
+        return self._parsed(response.text)
+
+    def _options(self, seed: int, temperature: float) -> dict[str, Any]:
+        """Those at their defaults are not sent, since not every server knows them."""
+        target = self._target
+        options = {
+            "max_tokens": target.tokens,
+            "temperature": temperature,
+            "seed": seed,
+            "top_p": target.top_p if target.top_p < 1 else None,
+            "top_k": target.top_k or None,
+            "chat_template_kwargs": json.loads(target.template_arguments) or None,
+        }
+        options |= json.loads(target.request_arguments)
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _parsed(self, body: str) -> Reply:
+        """Some servers send an error with status 200, which must not pass for an empty reply."""
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            choice = json.loads(body)["choices"][0]
+            if (reason := choice.get("finish_reason")) in _FILTERED:
+                return Reply("", "filtered")
+            text = choice["message"].get("content") or choice["message"].get("refusal") or ""
+            if isinstance(text, str) and reason != "error":
+                return Reply.of(self._without_key(text), cut=reason == "length")
+        return Reply.failed(f"the endpoint sent no chat completion, but {self._without_key(body)!r:.200}")
+
+    def _described(self, error: Exception) -> str:
+        if status := getattr(error, "status_code", None):
+            return f"the endpoint gave status {status}, {self._without_key(error.response.text)!r:.200}"  # type: ignore[attr-defined]
+        return f"the request failed, {self._without_key(str(error.__cause__ or error))!r:.200}"
+
+    def _without_key(self, text: str) -> str:
+        """A server may echo it. One as short as a word is no secret, and to remove that would change replies."""
+        for spelling in (self._key, json.dumps(self._key)[1:-1].replace("/", "\\/")) if len(self._key) >= 8 else ():
+            text = text.replace(spelling, "[key]")
+        return text
+
+    def _count(self, _: Any) -> None:
+        import openai
+
+        with self._counting:
+            if self._sent >= self._limits.budget:
+                raise openai.OpenAIError("retries used up requests.budget")
+            self._sent += 1
+
+
+Remote = Endpoint | FunctionTarget

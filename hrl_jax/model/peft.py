@@ -1,0 +1,138 @@
+"""Between our fused adapters and the LoRA folders of the PEFT library."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from hrl_jax.errors import InputError
+from hrl_jax.model.lora import Adapter, Head, LowRank
+from hrl_jax.model.spec import Spec
+from hrl_jax.model.weights import IN_LAYER, hub_layer
+
+CONFIG, WEIGHTS, HEAD = FILES = "adapter_config.json", "adapter_model.safetensors", "head.safetensors"
+HEAD_FORMAT = 1
+
+_PREFIX = "base_model.model."
+# Each makes an adapter something other than W + scale · B A on the checkpoint's own W.
+_REFUSED = """use_dora use_qalora use_bdlora lora_bias modules_to_save trainable_token_indices layer_replication
+    target_parameters alora_invocation_tokens arrow_config kasa_config""".split()  # noqa: SIM905
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+
+def write_peft(folder: Path, adapter: Adapter, base: str, revision: str | None, head: Head | None = None) -> None:
+    """Projections that we fuse share their A. PEFT has no place for a `head`, which gets a file of its own."""
+    rank, scale = max(lora.a.shape[2] for lora in adapter.values()), float(next(iter(adapter.values())).scale[0])
+    tensors: dict[str, Any] = {}
+    for name, lora in adapter.items():
+        a, b = np.asarray(lora.a), np.moveaxis(np.asarray(lora.b), 1, -1)
+        a, b = (np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, rank - x.shape[-1])]) for x in (a, b))
+        for layer in range(len(a)):
+            for weight, part in hub_layer({name: b}, layer).items():
+                module = _PREFIX + _module(layer, weight)
+                tensors[f"{module}.lora_A.weight"] = np.ascontiguousarray(a[layer].T)
+                tensors[f"{module}.lora_B.weight"] = np.asarray(part) * np.float32(lora.scale[layer] / scale)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+        "inference_mode": True,
+    }
+    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+    if head is not None:
+        save_file({k: np.asarray(x) for k, x in head._asdict().items()}, folder / HEAD, {"version": str(HEAD_FORMAT)})
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")  # last: it marks a whole one
+
+
+def read_peft(folder: Path, spec: Spec) -> tuple[Adapter, Head | None]:
+    """On the host. Scales are folded into b. The parts of a fused projection add their ranks, unless they share A."""
+    config, tensors = read_config(folder), _tensors(folder / WEIGHTS)
+
+    def factors(layer: int, weight: str, outputs: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
+        module = _module(layer, weight)
+        a, b = (tensors.pop(f"{_PREFIX}{module}.lora_{part}.weight", None) for part in "AB")
+        if a is None and b is None:
+            return np.zeros((0, inputs), np.float32), np.zeros((outputs, 0), np.float32)
+        shapes = np.shape(a), np.shape(b)
+        if a is None or b is None or shapes != ((len(a), inputs), (outputs, len(a))):
+            raise InputError(
+                f"{folder} is an adapter of another model: {module} has A and B of shapes {shapes}, "
+                f"where this model has {inputs} inputs and {outputs} outputs"
+            )
+        patterns = (config.get("alpha_pattern") or {}).items()
+        alpha = next((own for key, own in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), config["lora_alpha"])
+        return a, b * np.float32(alpha / len(a) ** (0.5 if config.get("use_rslora") else 1))
+
+    adapter = {}
+    for name, (inputs, *outputs) in spec.projections.items():
+        groups, heights = _layout(spec, name)
+        layers = [
+            _fused([factors(at, *part, inputs) for part in zip(IN_LAYER[name], heights, strict=True)], groups)
+            for at in range(spec.layers)
+        ]
+        if rank := max(len(a) for a, _ in layers):
+            a, b = (np.stack([np.pad(x, ((0, rank - len(x)), (0, 0))) for x in xs]) for xs in zip(*layers, strict=True))
+            parts: Any = a.swapaxes(1, 2), b.reshape(spec.layers, rank, *outputs), np.ones(spec.layers, np.float32)
+            adapter[name] = LowRank(*parts)
+    if tensors or not adapter:
+        found = f"{min(tensors)}, which is no LoRA of one of this model's layers" if tensors else "no tensors"
+        raise InputError(f"{folder} holds {found}")
+    return adapter, Head(**_tensors(folder / HEAD)) if (folder / HEAD).exists() else None
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+        kind = config["peft_type"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{folder} has no readable {CONFIG}: {type(error).__name__}: {error}") from error
+    if kind != "LORA" or not isinstance(config.get("lora_alpha"), int | float):
+        raise InputError(f"{folder} must be a LORA adapter with a lora_alpha; its peft_type is {kind!r}")
+    if option := next(filter(config.get, _REFUSED), None):
+        raise InputError(f"{folder}: {option}={config[option]!r} is not implemented. Merge it into the model with PEFT")
+    if str(start := config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
+        raise InputError(f"{folder}: init_lora_weights={start!r} changes the base model. Save it as plain LoRA")
+    return config
+
+
+def _tensors(path: Path) -> dict[str, Any]:
+    try:
+        tensors = {name: x.astype(np.float32) for name, x in load_file(path).items()}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {path}, and only safetensors weights are read: {error}") from error
+    if name := next((name for name, x in tensors.items() if not np.isfinite(x).all()), None):
+        raise InputError(f"{path}: {name} is not finite")
+    return tensors
+
+
+def _module(layer: int, weight: str) -> str:
+    return f"model.layers.{layer}.{weight.removesuffix('.weight')}"
+
+
+def _layout(spec: Spec, name: str) -> tuple[int, tuple[int, ...]]:
+    """In how many groups the parts of a projection are interleaved, and the outputs of each part."""
+    if name == "qkv":
+        return spec.kv_heads, tuple(spec.head_dim * heads for heads in (spec.heads, spec.kv_heads, spec.kv_heads))
+    return 1, (spec.mlp, spec.mlp) if name == "gate_up" else (spec.width,)
+
+
+def _fused(
+    parts: Sequence[tuple[np.ndarray, np.ndarray]], groups: int
+) -> tuple[Float[np.ndarray, "rank inputs"], Float[np.ndarray, "rank outputs"]]:
+    """One layer's A and B of each part, as one pair."""
+    a, bs = parts[0][0], [b for _, b in parts]
+    if not all(np.array_equal(a, other) for other, _ in parts):
+        a, ends = np.concatenate([a for a, _ in parts]), np.cumsum([len(a) for a, _ in parts])
+        bs = [np.pad(b, ((0, 0), (end - b.shape[1], len(a) - end))) for b, end in zip(bs, ends, strict=True)]
+    b = np.concatenate([b.reshape(groups, len(b) // groups, len(a)) for b in bs], axis=1)
+    return a, b.reshape(groups * b.shape[1], len(a)).T
