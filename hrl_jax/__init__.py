@@ -14,6 +14,7 @@ from hrl_jax.errors import InputError
 from hrl_jax.evaluate.judges import Judge
 from hrl_jax.model.decoder import logits
 from hrl_jax.model.loading import load_model
+from hrl_jax.report.write import write_report
 from hrl_jax.train.assign import assign_credit
 from hrl_jax.train.evaluation import evaluate
 from hrl_jax.train.loop import fit_guard, train
@@ -37,4 +38,5 @@ __all__ = [
     "plan",
     "sweep",
     "train",
+    "write_report",
 ]

@@ -15,7 +15,7 @@ LAYERS = [
     ["rollout"],
     ["evaluate"],
     ["train"],
-    ["bench"],
+    ["bench", "report"],
     ["__init__"],
     ["cli", "configs"],
     ["__main__"],
@@ -51,6 +51,6 @@ def test_flags_stay_in_the_cli_and_pytorch_in_the_benchmark():
 
 def test_the_public_names():
     public = "Estimator InputError Judge Turn assign_credit bench_credit bench_methods bench_step evaluate fit_guard"
-    more = "load_config load_model logits masked_label_probs plan sweep train"
+    more = "load_config load_model logits masked_label_probs plan sweep train write_report"
     assert hrl_jax.__all__ == [*public.split(), *more.split()]
     assert all(callable(getattr(hrl_jax, name)) for name in hrl_jax.__all__)

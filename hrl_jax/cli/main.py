@@ -9,7 +9,7 @@ from typing import NoReturn
 import jax
 from absl import flags
 
-from hrl_jax.cli import bench_credit, bench_methods, bench_step, credit, evaluate, fit_guard, plan, sweep, train
+from hrl_jax.cli import bench_credit, bench_methods, bench_step, credit, evaluate, fit_guard, plan, report, sweep, train
 from hrl_jax.cli.flags import flags_help, settings_help
 from hrl_jax.config import PRESETS
 from hrl_jax.errors import InputError
@@ -23,6 +23,7 @@ _COMMANDS = {
     "eval": evaluate,
     "fit-guard": fit_guard,
     "credit": credit,
+    "report": report,
     "bench credit": bench_credit,
     "bench step": bench_step,
     "bench methods": bench_methods,
@@ -57,9 +58,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     command, values = _COMMANDS[name], flags.FlagValues()
     command.define_flags(values)
     if _HELP.intersection(arguments):
-        print(
-            f"usage: hrl-jax {name} {command.USAGE}", command.SUMMARY, flags_help(values), settings_help(), sep="\n\n"
-        )
+        settings = [] if command is report else [settings_help()]
+        print(f"usage: hrl-jax {name} {command.USAGE}", command.SUMMARY, flags_help(values), *settings, sep="\n\n")
         return
 
     # Seeds and rates are arrays, so a resumed run and most of a sweep are programs already compiled.
