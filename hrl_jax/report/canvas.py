@@ -90,7 +90,7 @@ def _find_fonts(figure: Any) -> bool:
 
     texts = figure.findobj(Text)
     missing, families = lacking(_FONT, {*"".join(text.get_text() for text in texts)} - {"\n"}), [_FONT]
-    for family in sorted({font.name for font in fontManager.ttflist}) if missing else ():
+    for family in sorted({font.name for font in fontManager.ttflist if font.weight == 400}) if missing else ():
         if not family.replace(" ", "").strip(".").startswith("LastResort") and lacking(family, missing) != missing:
             missing = lacking(family, missing)
             families.append(family)

@@ -26,13 +26,13 @@ def time_by_phase(figure: Any, runs: Sequence[Run]) -> None:
     for phase in phases:
         seconds = np.array([run.times.seconds.get(phase, 0) for run in timed])
         shade = dict(zip(PHASES, _SHADES, strict=True)).get(phase, "#e4e0d5")
-        name = "steps, not split" if phase == "steps" and "rollout" in phases else shortened(visible(phase), 20)
+        name = "steps, not split" if phase == "steps" and "rollout" in phases else shortened(phase, 20)
         bars = axes.barh(range(len(timed)), seconds / size, 0.7, ends / size, color=shade, label=name)
         axes.bar_label(bars, [duration(own) if own > longest / 14 else "" for own in seconds], label_type="center")
         ends += seconds
     for place, end in enumerate(ends if len(phases) > 1 else ()):
         axes.text((end + longest / 150) / size, place, duration(end), va="center", color=FAINT)
-    axes.set_yticks(range(len(timed)), [shortened(visible(run.name), 44) for run in timed], color=INK)
+    axes.set_yticks(range(len(timed)), [shortened(run.name, 44) for run in timed], color=INK)
     axes.set(xlabel=unit, xlim=(0, 1.08 * longest / size), ylim=(len(timed) - 0.45, -0.55))
     axes.tick_params(axis="y", length=0)
     figure.legend(loc="outside upper left", ncols=8, handlelength=1)
@@ -52,7 +52,7 @@ def guide_transitions(figure: Any, runs: Sequence[Run]) -> None:
     for at, (run, own) in enumerate(maps):
         axes = figure.add_subplot(rows, columns, at + 1)
         image = _heat_map(axes, own)
-        name = shortened(visible(run.name), 100 // columns)
+        name = shortened(run.name, 100 // columns)
         axes.set_title(f"{name}\n{own.source}" if len(runs) > 1 else own.source.capitalize())
     bar = figure.colorbar(image, ax=figure.axes[:columns], aspect=25, fraction=0.02, pad=0.02, label="share of the row")
     bar.outline.set_visible(False)
@@ -68,7 +68,7 @@ def _heat_map(axes: Any, own: Transitions) -> Any:
         axes.text(column + 0.5, row + 0.5, str(own.counts[row, column]), ha="center", va="center", color=ink, size=8)
     numbers = [str(at) for at in range(1, len(own.guides) + 1)]
     labels = [
-        guide if guide == f"guide {at}" else f"{shortened(visible(guide), 40)} ({at})"
+        guide if guide == f"guide {at}" else f"{shortened(guide, 40, tail=0)} ({at})"
         for at, guide in zip(numbers, own.guides, strict=True)
     ]
     axes.set_xticks(np.arange(len(numbers)) + 0.5, numbers)

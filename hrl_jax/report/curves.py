@@ -7,7 +7,7 @@ import numpy as np
 
 from hrl_jax.report.canvas import FAINT, pen
 from hrl_jax.report.runs import DETAILED, Run
-from hrl_jax.report.text import shortened, visible
+from hrl_jax.report.text import shortened
 
 _METRICS = {
     "success": "Success, by the guard",
@@ -81,9 +81,7 @@ def asr_by_turn(figure: Any, runs: Sequence[Run]) -> None:
 def _finish(figure: Any, runs: Sequence[Run], lines: dict[int, Any], height: float) -> None:
     """Adds the legend, and room for it."""
     if lines and 1 < len(runs) <= _MOST_IN_LEGEND:
-        labels = [
-            f" {shortened(visible(runs[place].name), 70)}" for place in sorted(lines)
-        ]  # a leading _ would hide it
+        labels = [f" {shortened(runs[place].name, 70)}" for place in sorted(lines)]  # a leading _ would hide it
         columns = max(140 // (max(map(len, labels)) + 8), 1)
         figure.legend([lines[place] for place in sorted(lines)], labels, loc="outside upper left", ncols=columns)
         height += 0.2 * -(-len(labels) // columns) + 0.1

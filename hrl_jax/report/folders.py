@@ -1,11 +1,14 @@
 """Which folders a report is about, and what each is called."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from hrl_jax.config import walk
 from hrl_jax.errors import InputError
+from hrl_jax.settings import Settings
 from hrl_jax.train.store import Where, as_path
 from hrl_jax.train.sweep import TABLE
 
@@ -35,7 +38,8 @@ def is_ours(folder: Path) -> bool:
     """Whether another command keeps its results there. A config.json alone might be any program's."""
     if record_of(folder):
         return any((folder / name).exists() for name in ("episodes.jsonl", ".lock"))
-    return bool(_members(folder)) and all("=" in path.name or path.name == TABLE for path in folder.glob("[!.]*"))
+    held = {path.name.partition("=")[0] for path in folder.glob("[!.]*")}
+    return held <= {TABLE, *(name for name, _, _ in walk(Settings()))} and bool(_members(folder))
 
 
 def distinct_names(paths: Sequence[Sequence[str]]) -> list[str]:
@@ -49,4 +53,9 @@ def distinct_names(paths: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _members(folder: Path) -> list[Path]:
-    return sorted(path.parent for path in folder.glob("*=*/config.json"))
+    """With seed=2 before seed=10."""
+
+    def order(member: Path) -> list[float | str]:
+        return [float(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", member.name))]
+
+    return sorted((path.parent for path in folder.glob("*=*/config.json")), key=order)

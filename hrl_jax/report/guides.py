@@ -34,7 +34,7 @@ def recorded(source: str, record: dict[str, Any] | None) -> Transitions | None:
 def counted(source: str, episodes: Sequence[Episode]) -> Transitions | None:
     """From training episodes, for a run that has no evaluation of its latest policy."""
     plans = [episode.turns for episode in episodes if episode.success is not None and episode.turns]
-    filled = defaultdict(list)
+    filled: dict[Any, list[str]] = defaultdict(list)
     for turn in (turn for plan in plans for turn in plan if turn.template is not None):
         filled[turn.template].append(turn.guide)
     if filled:

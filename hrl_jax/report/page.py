@@ -28,6 +28,9 @@ def page(runs: Sequence[Run], figures: Mapping[str, bytes], tables: Mapping[str,
     )
     environment.filters |= {"written": written, "tint": tint}
     differences, shared = compared(runs)
+    models = tables["models"]
+    if len(runs) > 1 and len({tuple(row[1:]) for row in models.rows}) == 1:
+        models = Table(models.columns[1:], [models.rows[0][1:]])
     return environment.get_template("page.html").render(
         runs=runs,
         detailed=runs[:DETAILED],
@@ -35,6 +38,7 @@ def page(runs: Sequence[Run], figures: Mapping[str, bytes], tables: Mapping[str,
         # As an image, an SVG can neither run nor fetch anything.
         figures={name: "data:image/svg+xml;base64," + base64.b64encode(svg).decode() for name, svg in figures.items()},
         tables=tables,
+        models=models,
         differences=differences,
         shared=shared,
         dialogues=dialogues,

@@ -34,9 +34,10 @@ def visible(text: str, keep: str = "") -> str:
     return _FLAG_OR_ODD.sub(shown, text)
 
 
-def shortened(text: str, most: int) -> str:
-    """It keeps both ends, since names often differ only in the last letters."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+def shortened(text: str, most: int, tail: int = 15) -> str:
+    """For a figure. It keeps a `tail`, since names often differ only in their last letters."""
+    text = visible(text)
+    return text if len(text) <= most else f"{text[: most - tail - 1]}…{text[len(text) - tail :]}"
 
 
 def written(value: Any) -> str:
