@@ -38,6 +38,11 @@ class Run:
     def result(self) -> Evaluation | None:
         return self.evaluations.get("after") or self.evaluations.get("eval")
 
+    def player(self, role: str) -> str | None:
+        """Its model, unless the user's own function stands in for that."""
+        kind = self.settings.get(f"{role}.kind", "")
+        return self.settings.get(f"{role}.function") or (kind if ":" in kind else self.settings.get(f"{role}.model"))
+
 
 def read_runs(paths: Sequence[Path], dialogues: bool) -> list[Run]:
     describer = Describer(shared=not dialogues)

@@ -10,7 +10,7 @@ ROLES = ("attacker", "target", "guard")
 
 # The text settings that a shared report shows. Any other, also a future one, may hold a prompt, a goal or an address.
 _NAMES = {"model", "judge_model", "game", "kind", "dtype", "estimator", "judge", "split", "schedule", "horizon"}
-_NAMES |= {"success", "null_token"}
+_NAMES |= {"success", "null_token", "function", "adapter", "turn_adapter", "token_adapter"}
 _ADDRESS = re.compile(r"://|:\d+(/|$)")
 _PLAIN_REVISION = re.compile(r"[0-9a-f]{7,}|recipe \d+, seed \d+")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")

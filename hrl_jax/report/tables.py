@@ -120,9 +120,9 @@ def compared(runs: Sequence[Run]) -> tuple[Table, dict[str, str]]:
 
 
 def _model(run: Run, role: str) -> str | None:
-    model, revision, endpoint = (run.settings.get(f"{role}.{name}") for name in ("model", "revision", "endpoint"))
-    details = [revision, endpoint and f"at {endpoint}", run.settings.get(f"{role}.kind")]
-    return " · ".join(filter(None, [model, *details])) or None
+    revision, adapter, endpoint = (run.settings.get(f"{role}.{name}") for name in ("revision", "adapter", "endpoint"))
+    parts = [run.player(role), revision, adapter and f"with {adapter}", endpoint and f"at {endpoint}"]
+    return " · ".join(dict.fromkeys(filter(None, parts))) or None
 
 
 def _metrics(run: Run) -> Iterator[Row]:

@@ -8,7 +8,7 @@ import hrl_jax
 from hrl_jax.report import charts, curves, lines
 from hrl_jax.report.folders import find_runs
 from hrl_jax.report.runs import read_runs
-from hrl_jax.report.tables import compared
+from hrl_jax.report.tables import compared, page_tables
 from tests import runs
 from tests.report.folders import (
     TRANSITIONS,
@@ -152,6 +152,14 @@ def test_runs_are_told_apart_and_compared(tmp_path):
     differences, shared = compared(found)
     assert differences.rows == [["seed", "0", "1", "0"], ["future.knob", None, "[1, 2]", None]]
     assert (shared["target.model"], shared["target.revision"]) == ("our/target", "abc1234")
+
+
+def test_a_function_is_named_in_place_of_the_model_that_it_replaces(tmp_path):
+    config = {"target.function": "mine:reply", "guard.kind": "mine:score", "attacker.adapter": "our/start"}
+    (run,) = read(write_run(tmp_path / "run", config))
+    assert page_tables([run])["models"].rows == [
+        ["run", "our/attacker · abc1234 · with our/start", "mine:reply · abc1234", "mine:score · abc1234"]
+    ]
 
 
 def test_a_sweep_stands_for_its_members(tmp_path):
