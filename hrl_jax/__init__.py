@@ -15,6 +15,7 @@ from hrl_jax.evaluate.functions import Guard, Target
 from hrl_jax.evaluate.judges import Judge
 from hrl_jax.model.decoder import logits
 from hrl_jax.model.loading import load_model
+from hrl_jax.report.write import write_report
 from hrl_jax.tasks.goal_files import load_goals
 from hrl_jax.train.assign import assign_credit
 from hrl_jax.train.evaluation import evaluate
@@ -44,4 +45,5 @@ __all__ = [
     "plan",
     "sweep",
     "train",
+    "write_report",
 ]
