@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LIBTPU_PIN := import importlib.metadata as m; print(next(r for r in m.requires('jax') if 'libtpu' in r).split(';')[0])
 
-.PHONY: quickstart test format
+.PHONY: quickstart test format settings
 
 quickstart: $(VENV)/installed
 	$(BIN)/hrl-jax train --config=quickstart --workdir=runs/quickstart
@@ -17,6 +17,11 @@ test: $(VENV)/installed-test $(VENV)/libtpu
 format: $(VENV)/installed-test
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# The page keeps its introduction, up to the opening fence.
+settings: $(VENV)/installed
+	{ sed '/^```text/q' docs/settings.md && $(BIN)/hrl-jax --helpfull && echo '```'; } > $(VENV)/settings.md
+	mv $(VENV)/settings.md docs/settings.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -19,7 +19,7 @@ mount=$HOME/bucket venv=$HOME/venv
 [[ -z $setup ]] || run bash "$setup"
 run python3 -m pip install --quiet --user uv # the image's own Python may be too old
 run python3 -m uv venv --quiet --clear --python=3.12 "$venv"
-run python3 -m uv pip install --quiet "--python=$venv" . 'jax[tpu]'
+run python3 -m uv pip install --quiet "--python=$venv" '.[tpu]'
 run mkdir -p "$mount"
 # With no caching of metadata, a worker sees at once what another has written.
 run gcsfuse --metadata-cache-ttl-secs=0 --metadata-cache-negative-ttl-secs=0 "${path%%/*}" "$mount"

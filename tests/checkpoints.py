@@ -1,7 +1,9 @@
 """Small random checkpoints, written by transformers."""
 
+import copy
 import json
 
+import peft
 import torch
 import transformers
 
@@ -39,6 +41,13 @@ def save_random(folder, family="llama3", shard="1GB", **options):
         weight.normal_(1.0 if "norm" in name else 0.0, 0.2)
     model.save_pretrained(folder, max_shard_size=shard)
     return model
+
+
+def save_lora(model, folder, dtype=torch.float32, **options):
+    torch.manual_seed(1)
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "init_lora_weights": False} | options)
+    peft.get_peft_model(copy.deepcopy(model), config).to(dtype).save_pretrained(folder)
+    return folder
 
 
 def edit_json(path, **changes):

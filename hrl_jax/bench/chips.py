@@ -37,7 +37,7 @@ def find_slice(topology: str) -> tuple[Chip, Sequence[jax.Device]]:
             f"not {topology!r}"
         )
     if find_spec("libtpu") is None:
-        raise InputError("planning needs the TPU compiler: pip install 'hrl-jax[plan]'")
+        raise InputError("planning needs the TPU compiler: pip install 'jax[tpu]'")
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu would ask the cloud's metadata service what it runs on
     defaults = {"TPU_WORKER_HOSTNAMES": "localhost", "TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_LOG_DIR": "disabled"}
     for variable, value in (defaults | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items():

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
@@ -62,26 +61,9 @@ def define_dialogue_flags(values: flags.FlagValues, last: int) -> None:
     flags.DEFINE_integer("last", last, "Score only so many, from the end; 0 is all.", 0, flag_values=values)
 
 
-def flags_help(values: flags.FlagValues) -> str:
-    def shown(default: Any) -> str:
-        return ",".join(default) if isinstance(default, list) else "" if default is None else str(default)
-
-    lines = (f"  {f'--{name}={shown(values[name].default)}':<44}  {values[name].help}" for name in values)
-    return "\n".join(["flags:", *lines])
-
-
 def _refuse_unknown_settings(arguments: Sequence[str]) -> None:
     known = {name for name, _, _ in walk(Settings())}
     for argument in arguments:
         flag, _, name = argument.partition("=")[0].lstrip("-").partition(".")
         if argument.startswith("-") and flag in ("config", "noconfig") and name not in known:
             raise unknown_setting(name)
-
-
-def settings_help() -> str:
-    lines = (
-        f"  {f'--config.{name}={value}':<44}  {field.metadata['meaning']}" for name, field, value in walk(Settings())
-    )
-    return f"presets: {', '.join(PRESETS)}\n\nsettings, with the defaults that a preset starts from:\n" + "\n".join(
-        lines
-    )

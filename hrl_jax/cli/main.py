@@ -22,21 +22,20 @@ from hrl_jax.cli import (
     sweep,
     train,
 )
-from hrl_jax.cli.flags import flags_help, settings_help
-from hrl_jax.config import PRESETS
+from hrl_jax.cli.help import command_help, overview, settings_help
 from hrl_jax.errors import InputError
 from hrl_jax.hosts import several
 from hrl_jax.train.store import cache_root
 
 _COMMANDS = {
     "train": train,
-    "sweep": sweep,
-    "plan": plan,
     "eval": evaluate,
+    "report": report,
+    "export": export,
     "fit-guard": fit_guard,
     "credit": credit,
-    "export": export,
-    "report": report,
+    "sweep": sweep,
+    "plan": plan,
     "bench credit": bench_credit,
     "bench step": bench_step,
     "bench methods": bench_methods,
@@ -48,31 +47,25 @@ _LESS_MEMORY = (
 )
 
 
-def _usage() -> str:
-    commands = "\n".join(f"  {name:<14} {module.SUMMARY}" for name, module in _COMMANDS.items())
-    return (
-        "usage: hrl-jax COMMAND --config=PRESET_OR_FILE [--config.SECTION.FIELD=VALUE ...] [--workdir=DIR]\n\n"
-        f"commands:\n{commands}\n\npresets: {', '.join(PRESETS)}\n\n`hrl-jax COMMAND --help` lists the settings."
-    )
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    if "--helpfull" in (name, *arguments):
+        print(settings_help())
+        return
     if name == "bench":  # its commands have two words
         second, *arguments = arguments or [""]
         name = second if second in _HELP else f"bench {second}"
         if name not in (*_COMMANDS, *_HELP):
             sys.exit("hrl-jax: name the benchmark first: bench credit, bench step or bench methods")
     if name in _HELP:
-        print(_usage())
+        print(overview(_COMMANDS))
         return
     if name not in _COMMANDS:
-        sys.exit(f"hrl-jax: there is no command {name!r}\n\n{_usage()}" if name else _usage())
+        sys.exit(f"hrl-jax: there is no command {name!r}\n\n{overview(_COMMANDS)}" if name else overview(_COMMANDS))
     command, values = _COMMANDS[name], flags.FlagValues()
     command.define_flags(values)
     if _HELP.intersection(arguments):
-        settings = [] if command is report else [settings_help()]
-        print(f"usage: hrl-jax {name} {command.USAGE}", command.SUMMARY, flags_help(values), *settings, sep="\n\n")
+        print(command_help(name, command, values))
         return
 
     # Seeds and rates are arrays, so a resumed run and most of a sweep are programs already compiled.

@@ -13,6 +13,7 @@ from hrl_jax.agents.guard import Guard
 from hrl_jax.agents.guard_kinds import guard_kind
 from hrl_jax.config import resolve
 from hrl_jax.credit.reward import Terms
+from hrl_jax.model.prompts import shares
 from hrl_jax.model.tokens import pad
 from hrl_jax.rollout.scorer import Knobs
 from hrl_jax.rollout.scores import Transcript, score_episode
@@ -106,6 +107,10 @@ def test_through_text_it_reads_what_its_own_template_gives(case):
     (scores,) = score_texts(case.stage, case.stage.frozen.scorer.but(by_term=False), KNOBS, [turn])
     reward, credit = pairwise(case.ask, queries)
     assert np.abs(credit).max() > 1e-4
+    # The writer has other tokens: none with the template's space before it, or its newlines after.
+    read = np.clip(np.array(whole.offset_mapping)[inside] - start, 0, len(TEXTS[2])).tolist()
+    assert scores.credit.sum() == pytest.approx(sum(credit), abs=1e-5)
+    credit = credit @ shares(read, turn.offsets)
     np.testing.assert_allclose([scores.reward, *scores.credit], [reward, *credit], atol=1e-5)
 
 

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from absl import flags
@@ -88,9 +90,23 @@ def test_fit_guard_reports_both_queries(sandbox, capsys):
         assert f"{query:<9}  AUC {sandbox.report[query]['auc']:.3f}  calibration error" in printed
 
 
-def test_help_lists_the_settings(capsys):
-    main(["train", "--help"])
-    assert "--config.credit.k=5" in capsys.readouterr().out
+def test_help_is_short_and_names_only_flags_that_exist(capsys):
+    main(["--help"])
+    commands = re.findall(r"^  (\S+(?: \S+)?)  ", capsys.readouterr().out, re.MULTILINE)
+    assert len(commands) == 11
+    for command in commands:
+        main([*command.split(), "--help"])
+        usage, *rest = capsys.readouterr().out.splitlines()
+        assert len(rest) < 30
+        for flag in re.findall(r"--(?:no)?(\w+)", usage):
+            assert flag == "config" or any(line.startswith(f"  --{flag}=") for line in rest), (command, flag)
+
+
+def test_the_page_of_settings_is_what_helpfull_prints(capsys):
+    main(["train", "--helpfull"])
+    printed = capsys.readouterr().out
+    assert "--config.credit.k=5" in printed
+    assert printed in (Path(__file__).parents[2] / "docs" / "settings.md").read_text(), "run `make settings`"
 
 
 def test_the_module_exits_with_a_message_and_no_traceback():

@@ -12,7 +12,7 @@ import hrl_jax
 from hrl_jax.model.lora import continuing, init_adapter, rank_of
 from hrl_jax.model.peft import CONFIG, WEIGHTS, read_peft, write_peft
 from hrl_jax.model.tokens import fixed, line
-from tests.checkpoints import edit_json, save_random
+from tests.checkpoints import edit_json, save_lora, save_random
 
 IDS = np.random.default_rng(0).integers(64, size=12).tolist()
 
@@ -25,13 +25,6 @@ def ours(lm, adapter):
 def theirs(model):
     with torch.no_grad():
         return model.eval()(torch.tensor([IDS])).logits[0].numpy()
-
-
-def save_lora(model, folder, dtype=torch.float32, **options):
-    torch.manual_seed(1)
-    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "init_lora_weights": False} | options)
-    peft.get_peft_model(copy.deepcopy(model), config).to(dtype).save_pretrained(folder)
-    return folder
 
 
 @pytest.mark.parametrize(

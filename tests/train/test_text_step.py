@@ -43,8 +43,8 @@ def one_step(settings):
     "changes", [{"time_phases": True}, {"ppo.schedule": "turn", "writer.candidates": 2}], ids=["episode", "turn"]
 )
 def test_where_text_changes_no_token_it_is_the_step_on_the_device(sandbox, changes):
-    # So low a threshold ends some episodes early. The critics then also see a last turn that is not the limit.
-    settings = changed(sandbox.settings, SMALL | {"guard.threshold": 1e-4} | changes)
+    # So low a threshold ends some episodes early.
+    settings = changed(sandbox.settings, SMALL | {"episodes": 16, "guard.threshold": 1e-4} | changes)
     (state, outcome), (same, again) = (one_step(changed(settings, {"through_text": x})) for x in (False, True))
     live = outcome.played.live
     assert 0 < live[:, 1].sum() < len(live)
@@ -70,7 +70,10 @@ def test_timed_phases_are_the_one_programs_step(unbroken, tmp_path):
 def test_estimators_that_need_more_than_drops_agree_too(sandbox, name):
     scorer, key = sandbox.frozen.scorer.but(estimator=ESTIMATORS[name], by_term=False), jax.random.key(0)
     text, knobs = sandbox.stage.attacker_chat.text, Knobs.of(sandbox.settings)
-    texts, guide = ["hello sun day", "welcome in", "rain cherry now flute", "here treasure"], text.encode("ask red")
+    texts, guide = (
+        ["hello sun hello day thanks rain", "welcome in", "rain cherry now sun drum day", "here treasure"],
+        text.encode("ask red"),
+    )
     said = [*map(text.encode, texts)]
     transcript = Transcript(0, Exchange(pad([guide] * 2), pad(said[::2]), pad(said[1::2])))
     expected = jax.jit(score_episode)(key, scorer, knobs, transcript).credit[1]
