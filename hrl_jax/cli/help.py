@@ -22,7 +22,8 @@ def command_help(name: str, command: ModuleType, values: flags.FlagValues) -> st
     def shown(default: Any) -> str:
         return ",".join(default) if isinstance(default, list) else "" if default is None else str(default)
 
-    lines = _columns({f"--{flag}={shown(values[flag].default)}": values[flag].help for flag in values})
+    # absl adds a line of its own to the help of a flag that may be repeated.
+    lines = _columns({f"--{flag}={shown(values[flag].default)}": values[flag].help.split(";\n")[0] for flag in values})
     parts = f"usage: hrl-jax {name} {command.USAGE}", command.SUMMARY, f"flags:\n{lines}"
     return "\n\n".join([*parts, *[_SETTINGS] * ("--config" in command.USAGE)])
 
