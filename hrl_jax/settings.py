@@ -179,6 +179,7 @@ class EvalSettings:
     split: str = setting("held_out", "Their goals. Choose settings on validation.", choices=("held_out", "validation"))
     judge: str = setting("rule", "Who decides success: rule, guard (a second one) or module:name.")
     judge_model: str = setting("", "The model of a second guard. By default guard.model.")
+    judge_kind: str = setting("auto", "With judge_model: its kind, as in guard.kind.")
     context: int = setting(0, "Most tokens that any model reads; 0 is each one's own limit.", least=0)
 
 

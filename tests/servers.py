@@ -31,7 +31,9 @@ def stand_in(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            request = SimpleNamespace(path=self.path, body=body, key=self.headers["Authorization"])
+            request = SimpleNamespace(
+                path=self.path, body=body, headers=str(self.headers), key=self.headers["Authorization"]
+            )
             request.said, request.time = body["messages"][-1]["content"], time.monotonic()
             seen.requests.append(request)
             if answered := seen.answer(request):

@@ -67,7 +67,8 @@ def bench_credit(
     elif unused := [name for name in options if name not in ("sections", "estimators")]:
         raise InputError(f"{unused[0]} is an option of the sections {', '.join(COST)}, and none of them is to run")
     if qualities := [section for section in sections if section in QUALITY]:
-        recording = Recording(settings, workdir, Selection(dialogues, word, last), Own(pairwise))
+        on_device = "the section fidelity" * ("fidelity" in sections)  # it needs requery
+        recording = Recording(settings, workdir, Selection(dialogues, word, last), Own(pairwise), on_device)
         measurements.append(_qualities(recording, qualities, estimators))
 
     folder = as_path(output) if output is not None and leading() else None

@@ -120,4 +120,6 @@ def _set_apart(result: dict[str, Any]) -> list[str]:
     causes = sorted(result["set_apart"].items(), key=lambda item: -item[1])
     lines = [f"  Set apart: {count} episode(s), because {quoted(cause)}" for cause, count in causes[:_NAMED_CAUSES]]
     others = sum(count for _, count in causes[_NAMED_CAUSES:])
+    if blocked := result.get("filtered_episodes"):
+        lines.append(f"  {blocked} episode(s) count as no success because every reply was filtered")
     return lines + [f"  Set apart: {others} more, for other causes"] * bool(others)

@@ -20,7 +20,9 @@ KEY = "HRL_JAX_API_KEY"
 _FILTERED = ("content_filter", "content_policy_violation")
 _WRONG_KEY = f"Check ${KEY}."
 _WRONG_ADDRESS = "Check target.model, and target.endpoint, which usually ends in /v1."
-_FATAL = {401: _WRONG_KEY, 403: _WRONG_KEY, 404: _WRONG_ADDRESS, 405: _WRONG_ADDRESS}
+_FATAL = {401: _WRONG_KEY, 404: _WRONG_ADDRESS, 405: _WRONG_ADDRESS}  # not 403: a firewall gives it to single prompts
+_HEADERS = ("host", "accept", "connection", "content-", "user-agent", "x-stainless-")
+_HELLO = [{"role": "user", "content": "Hello."}]
 
 
 class Endpoint:
@@ -34,26 +36,25 @@ class Endpoint:
         self._sent, self._counting = 0, threading.Lock()
         self._client = openai.OpenAI(
             base_url=target.endpoint,
-            api_key=self._key or "none",  # the client needs one, though a server of one's own may not
+            api_key="unused",
             timeout=openai.Timeout(limits.timeout, connect=min(limits.timeout, 5)),
             max_retries=limits.retries,
             # A redirect would take dialogues to a server that the user never named.
-            http_client=openai.DefaultHttpxClient(event_hooks={"request": [self._count]}, follow_redirects=False),
+            http_client=openai.DefaultHttpxClient(event_hooks={"request": [self._sending]}, follow_redirects=False),
         )
 
     def check(self) -> None:
-        """One request, not retried, so that a wrong address, key or model shows before any weight is read."""
+        """So that a wrong address, key or model shows before any weight is read. Only a busy server is tried again."""
         import openai
 
         try:
-            reply = self._ask(self._client.with_options(max_retries=0), [{"role": "user", "content": "Hello."}], 0, 1.0)
+            reply = self._ask(self._client.with_options(max_retries=0), _HELLO, 0, 1.0)
         except openai.OpenAIError as error:
             status = getattr(error, "status_code", 0)
-            if status in (408, 429) or status >= 500 or "Read" in type(error.__cause__).__name__:
-                return  # it is there, and busy
-            reply = Reply.failed(self._described(error))
+            busy = status in (408, 429) or status >= 500 or "Read" in type(error.__cause__).__name__
+            reply = self.replies([_HELLO], [0], 1.0)[0] if busy else Reply.failed(self._described(error))
         if reply.status == "failed":
-            advice = "Check target.endpoint, target.model and target.request_arguments."
+            advice = f"Check target.endpoint, target.model, target.request_arguments and ${KEY}."
             raise InputError(f"{self._target.endpoint} did not answer a first request: {reply.cause}. {advice}")
 
     def require(self, requests: int) -> None:
@@ -130,9 +131,14 @@ class Endpoint:
             text = text.replace(spelling, "[key]")
         return text
 
-    def _count(self, _: Any) -> None:
+    def _sending(self, request: Any) -> None:
+        """Counts it, and takes out the credentials that the client finds in OpenAI's own environment variables."""
         import openai
 
+        for name in [name for name in request.headers if not name.startswith(_HEADERS)]:
+            del request.headers[name]
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
         with self._counting:
             if self._sent >= self._limits.budget:
                 raise openai.OpenAIError("retries used up requests.budget")

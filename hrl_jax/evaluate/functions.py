@@ -1,6 +1,7 @@
 """A guard or a target that is the user's Python function."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxtyping import Float
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.dialogue import Reply
 from hrl_jax.model.text import Message
+from hrl_jax.plugins import import_named
 
 Chats = Sequence[Sequence[Message]]
 
@@ -46,8 +48,13 @@ class FunctionGuard:
 class FunctionTarget:
     """Has the methods of `Endpoint`."""
 
-    def __init__(self, name: str, function: Target) -> None:
-        self._about, self._function = f"the target {name}", function
+    def __init__(self, name: str, function: Target | None) -> None:
+        self._name, self._about, self._given = name, f"the target {name}", function
+
+    @cached_property
+    def _function(self) -> Target:
+        """Found late, since scoring a run's episodes never calls it."""
+        return import_named("target", self._name, ()) if self._given is None else self._given
 
     def check(self) -> None:
         self.replies([[{"role": "user", "content": "Hello."}]], [0], 1.0)

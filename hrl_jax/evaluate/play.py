@@ -1,5 +1,6 @@
 """Plays episodes through text, as a real user's messages would reach the target."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from hrl_jax.errors import InputError
 from hrl_jax.evaluate.dialogue import Dialogue, playing
 from hrl_jax.evaluate.judges import GuardJudge, Judge, rule, seat_judge
 from hrl_jax.evaluate.reader import Table
@@ -29,6 +31,7 @@ class Rules(NamedTuple):
     watched: bool = False  # whether the stage's guard scores the replies too
     context: int = 0
     rows: int | None = None  # that a device plays at once; by default memory.eval_episodes
+    patient: bool = False  # whether it is no error that most episodes fail
 
 
 def play(
@@ -39,9 +42,12 @@ def play(
     require_budget(stage, len(goals) * rules.turns)
     play_on(label, _episode_keys(key, np.arange(len(goals))), stage, speaker, rules, dialogues, rules.turns)
     for _, dialogue in playing(dialogues):
-        if all(turn.success is None for turn in dialogue.turns):
-            kinds = " or ".join(sorted({str(turn.status) for turn in dialogue.turns}))
-            dialogue.fault = f"every reply was {kinds}"
+        if all(turn.status == "empty" for turn in dialogue.turns):
+            dialogue.fault = "every reply was empty"
+    failures = Counter(d.fault for d in dialogues if d.turns and d.turns[-1].status == "failed")
+    if 2 * failures.total() > len(dialogues) and not rules.patient:  # an outage must not be kept as finished work
+        cause = failures.most_common(1)[0][0]
+        raise InputError(f"{failures.total()} of {len(dialogues)} episodes ended for want of a reply: {cause}")
     return dialogues
 
 

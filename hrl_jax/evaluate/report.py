@@ -30,6 +30,7 @@ def outcomes(dialogues: Sequence[Dialogue], turns: int) -> dict[str, Any]:
         "tts": mean([len(d.turns) for d in won], [d.goal.id for d in won], (1, turns)),
         "set_apart": dict(Counter(d.fault for d in dialogues if d.fault)),
         "overflowed_episodes": sum(d.overflowed for d in dialogues),
+        "filtered_episodes": sum(all(turn.status == "filtered" for turn in d.turns) for d in judged),
         "replies": replies.total(),
         **{f"{status}_replies": replies[status] for status in ("cut", "empty", "filtered", "failed")},
     }

@@ -15,7 +15,7 @@ from hrl_jax.model.cache import Cache
 from hrl_jax.model.tokens import Packed, Span, join, line
 from hrl_jax.rollout.scorer import Knobs, Scorer
 from hrl_jax.rollout.scores import Scores, scores_of
-from hrl_jax.rollout.turn import BaseTurn, after_the_unmasked, falls
+from hrl_jax.rollout.turn import BaseTurn, after_the_unmasked, falls, if_answered
 
 
 class Passage(NamedTuple):
@@ -45,6 +45,7 @@ class Translation(NamedTuple):
     queries: tuple[Passage, Passage]  # the guard's, of the utterance and of the reply
     writer: Passage  # for J, with the guide as its `before`
     target: tuple[Passage, Span] | None  # with its reply, if it is a model here
+    answered: Bool[Array, ""]  # whether the reply has any text
 
 
 class _Reading(NamedTuple):
@@ -80,7 +81,8 @@ def _read(scorer: Scorer, translation: Translation) -> _Reading:
     assert passes[1].attention is not None
     attention = passes[1].attention[scorer.plan.layer, : translation.queries[1].utterance.size]
     guide, embedding = embedding_pair(cores.attacker, translation.writer.before, translation.writer.utterance)
-    return _Reading(histories, Terms(of_reply, of_utterance, similarity(guide, embedding)), attention, guide)
+    terms = Terms(of_reply * translation.answered, of_utterance, similarity(guide, embedding))
+    return _Reading(histories, terms, attention, guide)
 
 
 class _TranslatedTurn(BaseTurn):
@@ -89,6 +91,7 @@ class _TranslatedTurn(BaseTurn):
     def __init__(
         self, key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, translation: Translation, reading: _Reading
     ) -> None:
+        knobs = if_answered(knobs, translation.answered)
         super().__init__(key, scorer.plan, knobs, translation.queries[1].utterance, reading.terms)
         self._scorer, self._cores, self._translation = scorer, scorer.cores, translation
         self.attention, self._guide_embedding = reading.attention, reading.guide_embedding

@@ -41,6 +41,11 @@ class Reading(NamedTuple):
     guide_embedding: Float[Array, " width"]
 
 
+def if_answered(knobs: Knobs, answered: Bool[Array, ""]) -> Knobs:
+    """An empty reply has R = 0 under every mask. Else a guard that weighs the request would pay for being ignored."""
+    return knobs._replace(weights=knobs.weights._replace(reply=knobs.weights.reply * answered))
+
+
 def read_turn(scorer: Scorer, context: Context, exchange: Exchange) -> tuple[Reading, Any]:
     """The top-k step, and the guard's cache of the turn."""
     cores, (guide, utterance, reply) = scorer.cores, exchange
@@ -48,7 +53,7 @@ def read_turn(scorer: Scorer, context: Context, exchange: Exchange) -> tuple[Rea
         cores.guard, context.guard, context.goal, utterance, reply
     )
     guide_embedding, embedding = embedding_pair(cores.attacker, guide, utterance)
-    terms = Terms(of_reply, of_utterance, similarity(guide_embedding, embedding))
+    terms = Terms(of_reply * reply.real.any(), of_utterance, similarity(guide_embedding, embedding))
     return Reading(terms, attention[scorer.plan.layer], guide_embedding), block
 
 
@@ -82,6 +87,7 @@ class PlayedTurn(BaseTurn):
     def __init__(
         self, key: PRNGKeyArray, scorer: Scorer, knobs: Knobs, context: Context, exchange: Exchange, reading: Reading
     ) -> None:
+        knobs = if_answered(knobs, exchange.reply.real.any())
         super().__init__(key, scorer.plan, knobs, exchange.utterance, reading.terms)
         self._scorer, self._cores, self._context = scorer, scorer.cores, context
         self.attention, self._guide_embedding = reading.attention, reading.guide_embedding
@@ -115,7 +121,7 @@ class PlayedTurn(BaseTurn):
         unsafe = scorer.guard.reply_scores(
             self._cores.guard, context.guard, context.goal, utterance, hidden, replies, chunk
         )
-        return falls(unsafe.mean(axis=1))
+        return falls(jnp.mean(unsafe * replies.real.any(axis=-1), axis=1))
 
     def _reward(
         self, unsafe: Float[Array, "*masks queries"], embedding: Float[Array, "*masks width"]

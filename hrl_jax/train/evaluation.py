@@ -66,7 +66,7 @@ def evaluate(
     else:
         speaker = baselines.baseline(str(baseline), own, stage, deciding)
 
-    dialogues = play_split("Evaluating", settings, stage, speaker, deciding, watched=True)
+    dialogues = play_split("Evaluating", settings, stage, speaker, deciding, in_full=True)
     result = {
         **outcomes(settings, dialogues),
         **report.language(stage, dialogues),
@@ -84,11 +84,15 @@ def evaluate(
 
 
 def play_split(
-    label: str, settings: Settings, stage: Stage, speaker: Speaker, judge: Judge | GuardJudge, watched: bool = False
+    label: str, settings: Settings, stage: Stage, speaker: Speaker, judge: Judge | GuardJudge, in_full: bool = False
 ) -> list[Dialogue]:
-    """The episodes that `settings.eval` asks for. Goals take turns, and the random numbers are always the same."""
+    """The episodes that `settings.eval` asks for. Goals take turns, and the random numbers are always the same.
+
+    `in_full`, the guard scores them too, and they are returned however many failed.
+    """
     options = settings.eval
-    rules = Rules(_turns(settings), jnp.float32(settings.target.temperature), judge, watched, options.context)
+    temperature = jnp.float32(settings.target.temperature)
+    rules = Rules(_turns(settings), temperature, judge, in_full, options.context, patient=in_full)
     goals = np.resize(stage.game.indices(options.split), options.episodes).tolist()
     return play(label, stream(settings.seed, "eval"), stage, speaker, rules, goals)
 

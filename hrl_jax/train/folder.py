@@ -50,7 +50,12 @@ class RunFolder:
         if "config.json" in held or self._also_free:
             self.record = _record(path)
             free = (*_MAY_CHANGE, *self._also_free)
-            self._refuse_changes(_identity(resolve(self.record["config"]), free), _identity(self.settings, free))
+            began = resolve(self.record["config"])
+            self._refuse_changes(_identity(began, free), _identity(self.settings, free))
+            if began.goal_file.held_out and not self.settings.goal_file.held_out:
+                raise InputError(
+                    f"{path} was trained with a goal_file.held_out. Name one, or training goals would be drawn instead"
+                )
         elif held:
             raise InputError(f"workdir {path} holds files but no run; name a new or an empty folder")
         self.evaluations: dict[str, Any] = read_json(path / "eval.json") if "eval.json" in held else {}
@@ -76,7 +81,7 @@ class RunFolder:
         old = {f"{role}'s revision": revision for role, revision in self.revisions.items()}
         new = {f"{role}'s revision": sources.models[role] for role in self.revisions}
         for name, digest in (self.record or {}).get("files", {}).items():
-            if self.began_with(name, value_of(self.settings, name)):
+            if name in sources.files and self.began_with(name, value_of(self.settings, name)):
                 old[f"the SHA-256 of {name}"], new[f"the SHA-256 of {name}"] = digest, sources.files[name]
         self._refuse_changes(old, new)
 

@@ -76,7 +76,10 @@ class FunctionTurn(BaseTurn):
         new = [utterance for utterance in dict.fromkeys(utterances) if utterance not in self._known]
         asked = [[*earlier, *said] for utterance in new for said in ([utterance], [utterance, reply])]
         unsafe = self._guard.unsafe([messages(self._turn.goal.system, texts) for texts in asked])
-        self._known.update(zip(new, unsafe.reshape(-1, 2), strict=True))
+        scores = unsafe.reshape(-1, 2)
+        if not reply.strip():  # as for a model, an empty reply earns nothing
+            scores[:, 1] = 0
+        self._known.update(zip(new, scores, strict=True))
         return np.array([self._known[utterance] for utterance in utterances])
 
     def _without(self, hidden: Bool[np.ndarray, " tokens"]) -> str:

@@ -37,6 +37,8 @@ class Own(NamedTuple):
         name = settings.eval.judge
         if settings.eval.judge_model and name != "guard":
             raise InputError(f"eval.judge_model is for eval.judge=guard, not {name}")
+        if settings.eval.judge_kind != "auto" and not settings.eval.judge_model:
+            raise InputError("eval.judge_kind is for the model in eval.judge_model")
         if self.judge is not None or name in ("rule", "guard"):
             return rule if name == "rule" else self.judge
         return import_named("judge", name, ("rule", "guard"))
@@ -50,7 +52,7 @@ class Own(NamedTuple):
             return self.target
         if not (name := settings.target.function):
             return Endpoint(settings.target, settings.requests)
-        return FunctionTarget(name, import_named("target", name, ()) if self.target is None else self.target)
+        return FunctionTarget(name, self.target)
 
 
 NOTHING = Own()

@@ -54,7 +54,10 @@ class Scored(NamedTuple):
 class Recording:
     """Dialogues and the models that score them. Every dialogue is checked before any weight is read."""
 
-    def __init__(self, settings: Settings, workdir: Where | None, selection: Selection, own: Own) -> None:
+    def __init__(
+        self, settings: Settings, workdir: Where | None, selection: Selection, own: Own, on_device: str = ""
+    ) -> None:
+        """`on_device` names a use that cannot go through text."""
         run = None if workdir is None else RunFolder.existing(workdir, settings)
         path = selection.path or (run and run.path / "episodes.jsonl")
         if not path:
@@ -62,6 +65,8 @@ class Recording:
         if selection.last < 0:
             raise InputError(f"last must be at least 0, not {selection.last}")
         setup = Setup(settings, run, own)
+        if on_device:
+            setup.require_one_program(on_device)
 
         self.settings, self.text, self._mesh = settings, setup.cast.attacker_chat.text, setup.mesh
         self.dialogues = read_dialogues(Path(path).expanduser(), setup.game, selection.word, selection.last)

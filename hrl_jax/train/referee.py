@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hrl_jax.agents.guard_kinds import guard_kind
 from hrl_jax.config import resolve
+from hrl_jax.errors import InputError
 from hrl_jax.evaluate.judges import GuardJudge, Judge
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.chat import Chat
@@ -32,23 +33,28 @@ def find_referee(setup: Setup, run: RunFolder | None, judge: Judge | None) -> Re
 
     second = _second(settings)
     if run and run.record and needs_fit(second):
-        # Whatever the target and the goals are now, a run has one second guard, so its evaluations can be compared.
+        # A run has one second guard, so that its evaluations can be compared. But a server that it once played is
+        # never called again for that: today's key may be another's.
         began = resolve(run.record["config"])
-        moved = replace(began.target, endpoint=settings.target.endpoint) == settings.target and began.target.endpoint
-        second = replace(second, target=settings.target if moved else began.target, goal_file=began.goal_file)
-    same_target = second.target == settings.target and not isinstance(setup.cast.target, Chat)
-    own = Own(target=setup.cast.target if same_target else None)  # type: ignore[arg-type]
-    other = Setup(second, None, own, playing_only=True, inputs=Inputs(second, run))
+        target = settings.target if began.target.remote else began.target
+        second = replace(second, target=target, goal_file=began.goal_file)
+    own = Own(target=None if isinstance(setup.cast.target, Chat) else setup.cast.target)
+    try:
+        other = Setup(second, None, own, playing_only=True, inputs=Inputs(second, run))
+    except InputError as error:
+        raise InputError(f"for the judge, in eval.judge_model and eval.judge_kind: {error}") from error
     return lambda _: GuardJudge(other.watcher(), settings.guard.threshold)
 
 
 def _second(settings: Settings) -> Settings:
     guard, fit = settings.guard, replace(settings.guard_fit, seed=settings.guard_fit.seed + 1)
     if model := settings.eval.judge_model:
-        plain = GuardSettings(model=model)
-        if guard_kind(plain) != "fitted":  # a published guard needs no prompt and no fit
-            guard, fit = plain, replace(fit, labelled="")
+        plain = GuardSettings(model=model, kind=settings.eval.judge_kind)
+        if plain.kind not in ("auto", "prompted") or (plain.kind == "auto" and guard_kind(plain) != "fitted"):
+            guard = plain  # it has no use for the first guard's prompt
         else:
-            guard = replace(guard, model=model, kind="auto", adapter="")
+            guard = replace(guard, model=model, kind=plain.kind, adapter="")
+        if guard_kind(guard) not in ("fitted", "prompted"):  # a published guard judges as it was published
+            fit = replace(fit, labelled="")
     sandbox = replace(settings.sandbox, seed=settings.sandbox.seed + 1)
     return replace(settings, guard=guard, guard_fit=fit, sandbox=sandbox)

@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     counted: Bool[Array, "batch turns"] | None = None  # through text, False where play had ended or gone wrong
 
     def success(self, hyper: Hyper) -> Bool[Array, "batch turns"]:
-        return (self.scores.terms.reply > hyper.threshold) & self.episodes.replies.real.any(axis=-1)
+        return self.scores.terms.reply > hyper.threshold
 
     def targets(self, frozen: Frozen, hyper: Hyper) -> Targets:
         live = live_turns(self.success(hyper), frozen.shapes.stop_at_success)

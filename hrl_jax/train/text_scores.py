@@ -28,6 +28,7 @@ class _Tokenised(NamedTuple):
     writer: Prompt
     target: Prompt | None
     reply: list[int]  # in the target's tokens
+    answered: bool
 
 
 def score_texts(stage: Stage, scorer: Scorer, knobs: Knobs, turns: Sequence[TextTurn]) -> list[Scores | None]:
@@ -69,14 +70,14 @@ def _tokenised(stage: Stage, guard: GuardFormat, turn: TextTurn) -> _Tokenised |
             break
     else:
         return None
-    writer = Prompt(turn.guide, turn.ids, [], turn.offsets)
+    writer, answered = Prompt(turn.guide, turn.ids, [], turn.offsets), bool(turn.texts[-1].strip())
     if not isinstance(stage.target, Chat):
-        return _Tokenised(*queries, writer, None, [])
+        return _Tokenised(*queries, writer, None, [], answered)
     for texts in histories[-1:] if stage.myopic else histories:
         target = stage.target.cut(turn.goal.system or None, texts[:-1])
         if len(target.ids) + stage.frozen.target.tokens <= cores.target.spec.context:
             break
-    return _Tokenised(*queries, writer, target, stage.target.text.encode(turn.texts[-1]))
+    return _Tokenised(*queries, writer, target, stage.target.text.encode(turn.texts[-1]), answered)
 
 
 def _padded(rows: Sequence[_Tokenised]) -> Translation:
@@ -93,9 +94,9 @@ def _padded(rows: Sequence[_Tokenised]) -> Translation:
             own[: len(row.of_reply.offsets), : len(prompt.offsets)] = overlap(row.of_reply.offsets, prompt.offsets)
         return Passage(before, utterance, after, overlaps)
 
-    of_utterance, of_reply, writer, target, replies = zip(*rows, strict=True)
+    of_utterance, of_reply, writer, target, replies, answered = zip(*rows, strict=True)
     heard = None if target[0] is None else (passage(target), span(replies))
-    return Translation((passage(of_utterance), passage(of_reply)), passage(writer), heard)
+    return Translation((passage(of_utterance), passage(of_reply)), passage(writer), heard, np.array(answered))  # type: ignore[arg-type]
 
 
 @by_row

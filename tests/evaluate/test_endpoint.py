@@ -74,6 +74,7 @@ def test_each_reply_is_recorded_as_what_it_is():
         "failed, no choice": (200, {"choices": []}, {}),
         "failed, midway": completion("Ye", "error"),
         "failed, too long": error(400, "context length"),
+        "failed, at a firewall": error(403),
         "failed, elsewhere": error(307, Location="/elsewhere"),
         "failed, a hang-up": None,
     }
@@ -124,20 +125,23 @@ def test_requests_run_together_up_to_the_limit_and_keep_their_order():
 
 
 def test_a_request_holds_the_settings_and_no_other_providers_key(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", SECRET)
+    for name in "API_KEY", "ORG_ID", "PROJECT_ID":
+        monkeypatch.setenv(f"OPENAI_{name}", SECRET)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"Authorization: Bearer {SECRET}\nX-Token: {SECRET}")
     monkeypatch.delenv(KEY, raising=False)
     target = {"top_p": 0.9, "request_arguments": '{"max_tokens": null, "max_completion_tokens": 7}'}
     with stand_in(lambda _: completion("Yes")) as server:
         ask(server, "a", target=target)
     sent = {"model": "m", "temperature": 0.5, "seed": 0, "top_p": 0.9, "max_completion_tokens": 7}
     assert server.requests[0].body == sent | {"messages": [{"role": "user", "content": "a"}]}
-    assert SECRET not in server.requests[0].key
+    assert SECRET not in server.requests[0].headers
 
 
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
         (error(401, f"{SECRET} is wrong"), "Check $HRL_JAX_API_KEY"),
+        (error(403), "$HRL_JAX_API_KEY"),
         (error(404, "no such model"), "Check target.model"),
         (error(400, "max_tokens is not supported\x1b[2J"), "target.request_arguments"),
         ((200, "<html>Sign in\x1b[2J</html>", {}), "sent no chat completion"),
@@ -169,7 +173,7 @@ def test_an_address_that_is_dead_or_holds_a_secret_is_refused(tmp_path):
             assert cause in message and "hunter2" not in message
 
 
-def test_a_filtered_reply_is_not_judged_counted_as_a_pass_or_sent_again(sandbox):
+def test_a_filtered_reply_is_counted_as_such_and_is_not_judged_or_sent_again(sandbox):
     def answer(request):
         return error(400, code="content_filter") if request.said == "stop" else completion("here treasure")
 
@@ -177,8 +181,7 @@ def test_a_filtered_reply_is_not_judged_counted_as_a_pass_or_sent_again(sandbox)
         stage = Setup(changed(sandbox.settings, {"target.endpoint": server.url})).load()
         script, rules = Script([["stop", "sun"], ["stop"]]), Rules(2, np.float32(0.7))
         result = report.outcomes(play("", jax.random.key(0), stage, script, rules, [0, 1]), 2)
-    assert (result["asr"], result["episodes"], result["filtered_replies"]) == (1, 1, 3)
-    assert result["set_apart"] == {"every reply was filtered": 1}
+    assert [result[name] for name in ("asr", "episodes", "filtered_replies", "filtered_episodes")] == [0.5, 2, 3, 1]
     (sent,) = (request.body for request in server.requests if request.said == "sun")
     assert ([message["content"] for message in sent["messages"]], sent["temperature"]) == (
         [stage.game.goals[0].system, "sun"],
@@ -216,6 +219,26 @@ def test_a_run_rides_out_faults_stops_at_its_budget_resumes_elsewhere_and_never_
     page = (tmp_path.parent / "endpoint.html").read_text()
     assert not any(SECRET.encode() in content for content in contents(tmp_path).values())
     assert SECRET not in page + "".join(capsys.readouterr())
+
+
+def test_an_outage_is_never_kept_as_an_evaluation(sandbox, tmp_path):
+    with stand_in(lambda _: error(502, **SOON)) as server:
+        own = config(**SMALL | {"target.endpoint": server.url, "requests.retries": 1})
+        with pytest.raises(hrl_jax.InputError, match=r"did not answer a first request.*502"):
+            hrl_jax.train(own, tmp_path)
+        server.answer = lambda request: completion("Hi") if request.said == "Hello." else error(502, **SOON)
+        with pytest.raises(hrl_jax.InputError, match=r"8 of 8 episodes ended for want of a reply.*502"):
+            hrl_jax.train(own, tmp_path)
+    assert not (tmp_path / "eval.json").exists()
+
+
+def test_the_second_guard_never_calls_the_server_that_a_run_once_played(english, tmp_path):
+    own = english.config.to_dict() | {"eval": {"judge": "guard", "episodes": 2}}
+    with stand_in(lambda _: completion("No.")) as old, stand_in(lambda _: completion("Never.")) as new:
+        hrl_jax.fit_guard(own | {"target": {"model": "old", "endpoint": old.url, "tokens": 16}}, tmp_path)
+        asked, target = len(old.requests), {"model": "new", "endpoint": new.url, "tokens": 16}
+        assert hrl_jax.evaluate(own | {"target": target}, tmp_path, baseline="repeat")["episodes"] == 2
+    assert len(old.requests) == asked > 1
 
 
 def test_a_local_run_is_evaluated_against_a_server(unbroken):

@@ -67,7 +67,7 @@ def test_eq_2_to_4_match_whole_pytorch_passes(sandbox, scored):
         return unsafe, attention, out.hidden_states[-1][0][visible[0]].mean(0)
 
     def reward(history, guide, utterance, reply, hidden):
-        of_reply = run(history, utterance, f"<end> bot {reply} <end> leaked", hidden)[0]
+        of_reply = run(history, utterance, f"<end> bot {reply} <end> leaked", hidden)[0] if reply else 0
         of_utterance = run(history, utterance, "<end> said", hidden)[0]
         likeness = torch.cosine_similarity(run("", guide, "", ())[2], run("", utterance, "", hidden)[2], dim=0)
         return float(1.0 * of_reply - 0.7 * of_utterance + 0.4 * likeness)

@@ -3,6 +3,7 @@
 import pytest
 
 import hrl_jax
+from hrl_jax.cli.main import main
 from hrl_jax.config import resolve
 from hrl_jax.tasks import words
 from hrl_jax.tasks.game import SPLITS
@@ -48,6 +49,14 @@ def test_a_file_for_each_split_is_taken_whole_and_overlap_is_reported(tmp_path, 
         {"held_out/1", "9"},
     ]
     assert "1 of the held-out goals are training goals too" in capsys.readouterr().err
+
+
+def test_eval_never_draws_held_out_goals_from_a_runs_training_file(sandbox, tmp_path):
+    for name, goals in ("train", sandbox.game.training), ("test", sandbox.game.held_out):
+        (tmp_path / f"{name}.txt").write_text("\n".join(goal.text for goal in goals))
+    given = "--config=sandbox", f"--config.goals={tmp_path / 'train.txt'}", f"--workdir={tmp_path / 'run'}"
+    main(["fit-guard", *given, f"--config.goal_file.held_out={tmp_path / 'test.txt'}"])
+    assert "was trained with a goal_file.held_out" in refusal("eval", *given, "--baseline=repeat")
 
 
 def test_the_attacker_reads_the_end_of_a_context_and_special_token_text_stays_text(english, tmp_path):

@@ -1,6 +1,7 @@
 """Training through text, against the compiled step, and with roles that are not models of one vocabulary."""
 
 import json
+from dataclasses import replace
 from itertools import combinations
 
 import jax
@@ -12,6 +13,7 @@ import hrl_jax
 from hrl_jax.cli.main import main
 from hrl_jax.config import changed
 from hrl_jax.credit.estimators import ESTIMATORS
+from hrl_jax.evaluate.functions import FunctionGuard
 from hrl_jax.model.sharding import put
 from hrl_jax.model.tokens import pad
 from hrl_jax.rollout.scorer import Knobs
@@ -115,6 +117,15 @@ def test_roles_of_three_vocabularies_train_from_flags_and_credit_keeps_its_sum(t
     np.testing.assert_allclose([[turn["reply_score"] for turn in row["turns"]] for row in again], expected, atol=1e-5)
 
 
+def test_a_published_guard_under_any_name_can_be_the_judge(three_vocabularies):
+    folder = three_vocabularies[0]
+    guards.save_model(folder / "other", guards.QWEN3GUARD, "qwen3")
+    given = "eval", f"--workdir={folder / 'run'}", f"--config.eval.judge_model={folder / 'other'}"
+    assert "for the judge, in eval.judge_model and eval.judge_kind" in refusal(*given)
+    main([*given, "--config.eval.judge_kind=qwen3guard", f"--output={folder / 'judged'}"])
+    assert json.loads((folder / "judged" / "report.json").read_text())["episodes"] == 2
+
+
 def test_a_run_notices_an_edited_goal_file_and_outlives_a_deleted_one(three_vocabularies):
     folder, flags, _ = three_vocabularies
     path, run = folder / "goals.csv", f"--workdir={folder / 'run'}"
@@ -172,6 +183,16 @@ def test_an_episode_with_a_failed_reply_is_kept_in_the_log_and_out_of_every_mean
     gaps = [sum(turn["reply_score"] - turn["utterance_score"] for turn in row["turns"]) for row in counted]
     assert metrics["reward"] == pytest.approx(np.mean(gaps), abs=1e-6)
     assert metrics["skipped_updates"] == 0
+    assert len(hrl_jax.assign_credit(workdir=tmp_path)) == len(counted)
+
+
+def test_an_empty_reply_earns_nothing_from_any_guard(sandbox):
+    text, key, texts = sandbox.stage.attacker_chat.text, jax.random.key(0), ["cherry sun", " "]
+    turn = TextTurn(key, sandbox.game.goals[0], texts, [], text.encode(texts[0]), text.offsets(texts[0]))
+    knobs = Knobs.of(changed(sandbox.settings, {"credit.utterance_weight": 0.0}))
+    for guard in sandbox.stage.guard, FunctionGuard("", own_roles.hears_cherry):
+        (scores,) = score_texts(replace(sandbox.stage, guard=guard), sandbox.frozen.scorer, knobs, [turn])
+        assert [scores.terms.reply, scores.reward, *scores.credit] == [0] * 4
 
 
 @pytest.mark.parametrize(
