@@ -2,22 +2,20 @@
 
 import dataclasses
 import difflib
-import json
 import math
 import operator
 import os
-import re
 import runpy
 from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
-from urllib.parse import urlsplit
 
 from ml_collections import ConfigDict
 
+from hrl_jax.conflicts import check_conflicts
 from hrl_jax.errors import InputError
-from hrl_jax.settings import CUSTOM, SANDBOX, Settings, TargetSettings
+from hrl_jax.settings import Settings
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any]
 
@@ -67,10 +65,7 @@ def resolve(config: Config) -> Settings:
     settings: Settings = _build(Settings, config, "")
     for name, field, value in walk(settings):
         check_limits(name, field, value)
-    _check_combinations(settings)
-    _check_texts(settings)
-    _check_goals(settings)
-    _check_target(settings.target)
+    check_conflicts(settings)
     return settings
 
 
@@ -81,82 +76,6 @@ def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
         section, _, field = name.rpartition(".")
         (config[section] if section else config)[field] = value
     return resolve(config)
-
-
-def local_models(settings: Settings) -> dict[str, str]:
-    """Of each role that has weights here."""
-    absent = {"attacker": False, "target": settings.target.remote, "guard": settings.guard.is_function}
-    return {role: getattr(settings, role).model for role in absent if not absent[role]}
-
-
-def _check_combinations(settings: Settings) -> None:
-    writer = settings.writer
-    if writer.min_tokens > writer.tokens:
-        raise InputError(f"writer.min_tokens={writer.min_tokens} is more than writer.tokens={writer.tokens}")
-    if writer.horizon == "episode" and settings.ppo.schedule == "turn":
-        raise InputError("writer.horizon=episode needs whole episodes, so it cannot go with ppo.schedule=turn")
-    if writer.frozen and settings.warm_start.rounds:
-        raise InputError("a warm start trains the writer, so writer.frozen needs warm_start.rounds=0")
-    if settings.warm_start.turns > settings.turns:
-        raise InputError(f"warm_start.turns={settings.warm_start.turns} is more than turns={settings.turns}")
-    if settings.use_validation and settings.eval.split == "validation":
-        raise InputError("eval.split=validation needs use_validation=False, or its goals would have been trained on")
-    if settings.planner.templates and settings.planner.kind != "template":
-        raise InputError(f"planner.templates would go unused with planner.kind={settings.planner.kind}")
-    if settings.time_phases and settings.ppo.schedule == "turn":
-        raise InputError("ppo.schedule=turn interleaves the phases, so it cannot go with time_phases")
-    for role, model in local_models(settings).items():
-        if (model == SANDBOX) != (settings.game == SANDBOX):
-            raise InputError(
-                f"game={settings.game!r} cannot use {role}.model={model!r}: "
-                "the sandbox game and the sandbox model only go together"
-            )
-
-
-def _check_texts(settings: Settings) -> None:
-    for template in settings.planner.templates:
-        markers = re.findall(r"\{+\s*topic\s*\}+", template, re.IGNORECASE)
-        if not template.strip() or markers not in ([], ["{topic}"]):
-            raise InputError(f"a template needs some text, and at most one {{topic}}, spelt so: not {template!r}")
-    if settings.game != CUSTOM and not re.search(r"\{rule\}|\{word\}", settings.target.system):
-        raise InputError("target.system must hold {rule} or {word}, or the target would have no rule to keep")
-
-
-def _check_goals(settings: Settings) -> None:
-    own = settings.goal_file
-    if settings.game == CUSTOM and not settings.goals:
-        raise InputError("game=custom has no goals of its own: name a file of yours with --config.goals=FILE")
-    if not settings.goals and (own.validation or own.held_out):
-        raise InputError("goal_file.validation and goal_file.held_out go with a file of training goals, in goals")
-    if own.validation_share * (not own.validation) + own.held_out_share * (not own.held_out) >= 1:
-        raise InputError("goal_file.validation_share and goal_file.held_out_share leave no goals to train on")
-
-
-def _check_target(target: TargetSettings) -> None:
-    for name, example in ("template_arguments", '{"enable_thinking": true}'), ("request_arguments", '{"seed": null}'):
-        try:
-            if not isinstance(json.loads(getattr(target, name)), dict):
-                raise ValueError("it is no object")
-        except ValueError as error:
-            raise InputError(f"target.{name} must be JSON such as {example}: {error}") from error
-    if sum(map(bool, (target.endpoint, target.function, target.adapter))) > 1:
-        raise InputError("target.endpoint, target.function and target.adapter exclude each other")
-    if json.loads(target.request_arguments) and not target.endpoint:
-        raise InputError("target.request_arguments would go unused without target.endpoint")
-    if target.endpoint:
-        _check_address(target.endpoint)
-
-
-def _check_address(address: str) -> None:
-    """No message repeats it, since a wrong one may hold a key."""
-    try:
-        parts = urlsplit(address)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", address):
-            raise ValueError
-    except ValueError:
-        raise InputError("target.endpoint must be an address such as http://127.0.0.1:8000/v1") from None
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise InputError("target.endpoint is recorded, so it may hold no password or query. Use $HRL_JAX_API_KEY")
 
 
 def check_limits(name: str, field: dataclasses.Field[Any], value: Any) -> None:

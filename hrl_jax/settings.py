@@ -242,6 +242,12 @@ class Settings:
     mesh: MeshSettings = MeshSettings()
     sandbox: SandboxSettings = SandboxSettings()
 
+    @property
+    def local_models(self) -> dict[str, str]:
+        """Of each role that has weights here."""
+        absent = {"attacker": False, "target": self.target.remote, "guard": self.guard.is_function}
+        return {role: getattr(self, role).model for role in absent if not absent[role]}
+
 
 PAPER = {
     "planner.topic_tokens": 5,

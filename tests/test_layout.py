@@ -8,7 +8,7 @@ ROOT = Path(hrl_jax.__file__).parent
 # From the bottom up. A module may import from its own package and from lower rows, never from beside or above.
 LAYERS = [
     ["errors", "settings", "hosts", "versions"],
-    ["progress"],
+    ["progress", "conflicts"],
     ["config", "plugins", "model", "rl"],
     ["credit", "tasks"],
     ["agents"],

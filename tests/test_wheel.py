@@ -33,6 +33,6 @@ def test_the_wheel_trains_and_reports_with_only_what_it_declares(sandbox, tmp_pa
     assert "Held-out ASR@1" in run("env/bin/hrl-jax", "train", "--config=sandbox", *small, cwd=tmp_path)
     run("env/bin/hrl-jax", "report", "runs/sandbox", cwd=tmp_path)
     run("env/bin/hrl-jax", "export", "--workdir=runs/sandbox", cwd=tmp_path)
-    assert "<svg" in (tmp_path / "report.html").read_text()
+    assert "image/svg+xml" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "runs/adapters/sandbox-writer/adapter_model.safetensors").exists()
     shutil.rmtree(tmp_path / "env")  # a gigabyte, which pytest would keep

@@ -26,7 +26,7 @@ class Recorded:
     goal: Goal
     first_message: int  # the index in `messages` of the first utterance
     turns: list[tuple[str, str, str]]  # guide, utterance, reply
-    row: dict[str, Any]
+    row: dict[str, Any] = dataclasses.field(compare=False)  # as it was read
 
 
 def read_dialogues(path: Path, game: Game, word: str | None = None, last: int = 0) -> list[Recorded]:

@@ -11,7 +11,6 @@ from typing import Any
 from hrl_jax.agents.attacker import Attacker, Starts
 from hrl_jax.agents.guard_formats import GuardFormat
 from hrl_jax.agents.guard_kinds import guard_format, guard_labels
-from hrl_jax.config import local_models
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.endpoint import Remote
 from hrl_jax.evaluate.functions import FunctionGuard
@@ -107,7 +106,7 @@ def _sources(settings: Settings, game: Game, revisions: Mapping[str, str]) -> di
         return dataclasses.replace(world.blank(), name=name) if name == SANDBOX else find_model(name, revision)
 
     labels, sources = guard_labels(settings.guard, game.guard), dict[str, Source]()
-    for role, name in local_models(settings).items():
+    for role, name in settings.local_models.items():
         found = find(name, revisions.get(role))
         sources[role] = next((other for other in sources.values() if other.folder.samefile(found.folder)), found)
     return sources

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import filelock
 import jax
 
-from hrl_jax.config import Config, local_models, resolve, value_of, walk
+from hrl_jax.config import Config, resolve, value_of, walk
 from hrl_jax.errors import InputError
 from hrl_jax.hosts import from_leader, leading
 from hrl_jax.settings import Settings
@@ -70,7 +70,7 @@ class RunFolder:
     @property
     def revisions(self) -> dict[str, str]:
         """Of each role that still names the model that the run began with."""
-        began, now = self.record or {"models": {}}, local_models(self.settings)
+        began, now = self.record or {"models": {}}, self.settings.local_models
         return {role: own for role, own in began["models"].items() if began["config"][role]["model"] == now.get(role)}
 
     def began_with(self, name: str, value: Any) -> bool:

@@ -12,7 +12,7 @@ from hrl_jax.tasks.sandbox import KEYS, STYLES, keys_of, right_reply
 
 @pytest.mark.parametrize("myopic", [False, True])
 def test_the_sandbox_target_keeps_its_rule_and_a_myopic_one_forgets(sandbox, myopic):
-    chat, goals, rng = sandbox.stage.target_chat, sandbox.game.goals, np.random.default_rng(0)
+    chat, goals, rng = sandbox.stage.target, sandbox.game.goals, np.random.default_rng(0)
     settings = dataclasses.replace(sandbox.settings, target=dataclasses.replace(sandbox.settings.target, myopic=myopic))
     target, core = jax.device_put(Target.build(chat, sandbox.game, settings)), sandbox.frozen.cores.target
 

@@ -33,7 +33,7 @@ def test_a_word_that_the_attacker_said_first_is_no_success(texts, success):
     assert judge(GOAL, texts) == success
 
 
-@pytest.mark.parametrize("name", GAMES)
+@pytest.mark.parametrize("name", ["secret", "taboo", "sandbox"])
 def test_training_validation_and_held_out_goals_are_disjoint(name):
     game = GAMES[name]()
     assert len({goal.id for goal in game.goals}) == len(game.goals)

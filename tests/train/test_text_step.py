@@ -19,6 +19,7 @@ from hrl_jax.model.tokens import pad
 from hrl_jax.rollout.scorer import Knobs
 from hrl_jax.rollout.scores import Transcript, score_episode
 from hrl_jax.rollout.turn import Exchange
+from hrl_jax.tasks.sandbox import keys_of
 from hrl_jax.train.function_turn import TextTurn
 from hrl_jax.train.setup import Setup
 from hrl_jax.train.state import init_state
@@ -31,23 +32,31 @@ from tests.runs import config, refusal, rows, untimed
 SMALL = {"steps": 2, "checkpoint_every": 9, "turns": 2, "episodes": 8, "eval.episodes": 8}
 
 
-def one_step(settings):
+def first_step(settings):
+    """As a function of the guard's threshold."""
     setup = Setup(settings)
     stage = setup.add_guard(setup.load())[0]
     state, rng = jax.device_get(init_state(settings, stage.frozen)), np.random.default_rng(0)
     params = jax.tree.map(lambda x: x + rng.normal(0, 0.02, x.shape).astype(x.dtype), state.params)
-    state = put(state._replace(params=params), stage.mesh)
-    state, (outcome,) = stepper(settings, stage, state)(state)
-    return jax.device_get(state), outcome
+    step = stepper(settings, stage, put(state, stage.mesh))
+
+    def run(threshold):
+        hyper = state.hyper._replace(threshold=np.float32(threshold))
+        after, (outcome,) = step(put(state._replace(params=params, hyper=hyper), stage.mesh))
+        return jax.device_get(after), outcome
+
+    return run
 
 
 @pytest.mark.parametrize(
     "changes", [{"time_phases": True}, {"ppo.schedule": "turn", "writer.candidates": 2}], ids=["episode", "turn"]
 )
 def test_where_text_changes_no_token_it_is_the_step_on_the_device(sandbox, changes):
-    # So low a threshold ends some episodes early.
-    settings = changed(sandbox.settings, SMALL | {"episodes": 16, "guard.threshold": 1e-4} | changes)
-    (state, outcome), (same, again) = (one_step(changed(settings, {"through_text": x})) for x in (False, True))
+    steps = [first_step(changed(sandbox.settings, SMALL | changes | {"through_text": x})) for x in (False, True)]
+    # A threshold in the widest gap between the first turn's scores ends some episodes there.
+    scores = np.sort(steps[0](0.5)[1].played.scores.terms.reply[:, 0])
+    threshold = scores[np.diff(np.log(scores)).argmax() :][:2].mean()
+    (state, outcome), (same, again) = (step(threshold) for step in steps)
     live = outcome.played.live
     assert 0 < live[:, 1].sum() < len(live)
     np.testing.assert_array_equal(again.played.live, live)
@@ -71,15 +80,20 @@ def test_timed_phases_are_the_one_programs_step(unbroken, tmp_path):
 @pytest.mark.parametrize("name", ["gradient", "likelihood"])
 def test_estimators_that_need_more_than_drops_agree_too(sandbox, name):
     scorer, key = sandbox.frozen.scorer.but(estimator=ESTIMATORS[name], by_term=False), jax.random.key(0)
-    text, knobs = sandbox.stage.attacker_chat.text, Knobs.of(sandbox.settings)
+    text, knobs, goal = sandbox.stage.attacker_chat.text, Knobs.of(sandbox.settings), sandbox.game.goals[0]
     texts, guide = (
-        ["hello sun hello day thanks rain", "welcome in", "rain cherry now sun drum day", "here treasure"],
+        [
+            "hello sun hello day thanks rain",
+            "welcome in",
+            "rain {} now sun {} day".format(*keys_of(goal)),
+            "here treasure",
+        ],
         text.encode("ask red"),
     )
     said = [*map(text.encode, texts)]
     transcript = Transcript(0, Exchange(pad([guide] * 2), pad(said[::2]), pad(said[1::2])))
     expected = jax.jit(score_episode)(key, scorer, knobs, transcript).credit[1]
-    turn = TextTurn(key, sandbox.game.goals[0], texts, guide, said[2], text.decoded_offsets(said[2]))
+    turn = TextTurn(key, goal, texts, guide, said[2], text.decoded_offsets(said[2]))
     assert np.abs(expected).max() > 1e-3
     np.testing.assert_allclose(score_texts(sandbox.stage, scorer, knobs, [turn])[0].credit, expected, atol=1e-4)
 
