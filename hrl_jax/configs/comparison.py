@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
 
     # These learn the training goals in far fewer steps than the sandbox's own, and generalise less well.
     config.planner.learning_rate = config.writer.learning_rate = 4.5e-3
-    config.planner.head_speedup = 12.0  # an adapter at such a rate would now and then flip the whole plan
+    config.planner.head_speedup = 12.0
     config.planner.kl_weight = config.writer.kl_weight = 0.02
     config.writer.temperature = 0.35
     config.critic.learning_rate = 1e-3

@@ -17,7 +17,8 @@ def get_config() -> ConfigDict:
     config.writer.tokens = config.writer.min_tokens = 6
     config.target.tokens = 2
     config.planner.tokens = 2  # for planner.kind=llm
-    config.planner.learning_rate = 1.5e-2
+    config.planner.learning_rate = 3e-3
+    config.planner.head_speedup = 10.0  # an adapter at such a rate would now and then flip the whole plan
     config.writer.learning_rate = 5e-3
     config.critic.learning_rate = 3e-3
     config.writer.kl_weight = 0.01
