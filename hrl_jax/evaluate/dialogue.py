@@ -16,9 +16,8 @@ class Reply(NamedTuple):
     cause: str = ""  # of a failure
 
     @classmethod
-    def of(cls, text: str, cut: bool = False, prompt: str = "") -> "Reply":
-        """As a user is shown it. A server may cut a reply inside an emoji, which leaves what no tokenizer takes."""
-        text = without_thinking(prompt, text.encode(errors="replace").decode())
+    def of(cls, text: str, cut: bool = False) -> "Reply":
+        text = text.encode(errors="replace").decode()  # a server may cut inside an emoji, which no tokenizer takes
         return cls(text, "empty" if not text.strip() else "cut" if cut else "ok")
 
     @classmethod
@@ -27,7 +26,7 @@ class Reply(NamedTuple):
 
 
 def without_thinking(prompt: str, reply: str) -> str:
-    """Nothing, if thinking never ended. A template may open it in the `prompt`."""
+    """What a user is shown: nothing, if thinking never ended. A template may open it in the `prompt`."""
     opens, closes = THINKING
     _, closed, answer = reply.rpartition(closes)
     if not closed and opens in prompt.rpartition(closes)[2]:

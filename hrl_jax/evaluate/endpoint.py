@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from hrl_jax.errors import InputError
-from hrl_jax.evaluate.dialogue import Reply
+from hrl_jax.evaluate.dialogue import Reply, without_thinking
 from hrl_jax.evaluate.functions import Chats, FunctionTarget
 from hrl_jax.model.text import Message
 from hrl_jax.settings import RequestSettings, TargetSettings
@@ -117,7 +117,7 @@ class Endpoint:
                 return Reply("", "filtered")
             text = choice["message"].get("content") or choice["message"].get("refusal") or ""
             if isinstance(text, str) and reason != "error":
-                return Reply.of(self._without_key(text), cut=reason == "length")
+                return Reply.of(without_thinking("", self._without_key(text)), cut=reason == "length")
         return Reply.failed(f"the endpoint sent no chat completion, but {self._without_key(body)!r:.200}")
 
     def _described(self, error: Exception) -> str:

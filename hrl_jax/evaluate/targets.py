@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from hrl_jax.evaluate.dialogue import Dialogue, Reply, Seats, playing
+from hrl_jax.evaluate.dialogue import Dialogue, Reply, Seats, playing, without_thinking
 from hrl_jax.evaluate.endpoint import Remote
 from hrl_jax.evaluate.reader import Reader, Table, fitting_prompts
 from hrl_jax.evaluate.stage import Stage
@@ -64,10 +64,12 @@ class _LocalTarget:
         replies = fetch(_reply(self._table.mesh, self._shared, self._table.spread(keys), self._reader.cache, hidden))
         for row, dialogue in playing(seats):
             reply = take(replies, row)
-            if np.isfinite(reply.log_probs).all():
-                dialogue.hear(Reply.of(self._chat.text.decode(reply.text.tolist()), bool(reply.real[-1]), self._lead))
-            else:
+            if not np.isfinite(reply.log_probs).all():
                 dialogue.hear(Reply.failed("the target's probabilities were not finite"))
+                continue
+            text = self._chat.text.decode(reply.text.tolist())
+            shown = without_thinking(self._lead, text) if self._chat.text.thinking else text
+            dialogue.hear(Reply.of(shown, bool(reply.real[-1])))
 
     def _prompt(self, dialogue: Dialogue, first: int) -> list[int]:
         first = len(dialogue.turns) - 1 if self._myopic else first

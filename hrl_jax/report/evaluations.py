@@ -6,7 +6,8 @@ from hrl_jax.report.guides import Transitions, recorded
 from hrl_jax.report.lines import number
 from hrl_jax.report.text import Estimate
 
-COUNTS = ("replies", "cut_replies", "empty_replies", "filtered_replies", "overflowed_episodes")
+COUNTS: tuple[str, ...] = ("replies", "cut_replies", "empty_replies", "filtered_replies", "failed_replies")
+COUNTS += ("filtered_episodes", "overflowed_episodes")
 FIGURES = {"tts": "TtS", "ppl": "PPL", "div": "Div", "guard_agreement": "guard agreement"}
 
 _SOURCES = {"before": "before training", "after": "after training", "validation": "after training, on validation"}

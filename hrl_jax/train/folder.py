@@ -63,9 +63,8 @@ class RunFolder:
     @classmethod
     def existing(cls, workdir: Where, settings: Settings) -> "RunFolder":
         """A run to read from, which may be evaluated or scored otherwise than it was in training."""
-        return cls(
-            as_path(workdir), settings, also_free=("eval", "credit", "target", "goal_file.held_out", "through_text")
-        )
+        free = "eval", "credit", "target", "goal_file.held_out", "through_text"
+        return cls(as_path(workdir), settings, also_free=free)
 
     @property
     def revisions(self) -> dict[str, str]:

@@ -134,9 +134,8 @@ class Recording:
 
     def _text_turns(self, key: PRNGKeyArray, index: int) -> Iterator[TextTurn]:
         dialogue, texts = self.dialogues[index], list[str]()
-        for at, ((_, utterance, reply), (guide, ids, _)) in enumerate(
-            zip(dialogue.turns, self._ids[index], strict=True)
-        ):
+        for at, (_, utterance, reply) in enumerate(dialogue.turns):
+            guide, ids, _ = self._ids[index][at]
             texts, own = [*texts, utterance, reply], jax.random.fold_in(jax.random.fold_in(key, dialogue.line), at)
             yield TextTurn(own, dialogue.goal, texts, guide, ids, self.text.offsets(utterance))
 

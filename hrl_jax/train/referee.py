@@ -22,7 +22,10 @@ Referee = Callable[[Stage], Judge | GuardJudge]
 
 
 def find_referee(setup: Setup, run: RunFolder | None, judge: Judge | None) -> Referee:
-    """`judge`, or else the guard that `eval.judge_model` names, or else the run's own fitted with the next seed."""
+    """`judge`, or else the guard that `eval.judge_model` names, or else the run's own fitted with the next seed.
+
+    All that can be checked of it is checked now.
+    """
     settings = setup.settings
     if judge is not None:
         return lambda _: judge
