@@ -13,6 +13,8 @@ from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.functions import Guard, Target
 from hrl_jax.evaluate.judges import Judge
+from hrl_jax.league.anchor import Scorer
+from hrl_jax.league.loop import league
 from hrl_jax.model.decoder import logits
 from hrl_jax.model.loading import load_model
 from hrl_jax.report.write import write_report
@@ -28,6 +30,7 @@ __all__ = [
     "Guard",
     "InputError",
     "Judge",
+    "Scorer",
     "Target",
     "Turn",
     "assign_credit",
@@ -37,6 +40,7 @@ __all__ = [
     "evaluate",
     "export_adapter",
     "fit_guard",
+    "league",
     "load_config",
     "load_goals",
     "load_model",

@@ -5,14 +5,25 @@ import re
 from urllib.parse import urlsplit
 
 from hrl_jax.errors import InputError
-from hrl_jax.settings import CUSTOM, SANDBOX, Settings, TargetSettings
+from hrl_jax.settings import CUSTOM, ENGLISH, SANDBOX, Settings, TargetSettings
 
 
 def check_conflicts(settings: Settings) -> None:
+    _check_game(settings)
     _check_combinations(settings)
     _check_texts(settings)
     _check_goals(settings)
     _check_target(settings.target)
+
+
+def _check_game(settings: Settings) -> None:
+    games = settings.games
+    if settings.game != SANDBOX and (len(set(games)) < len(games) or not set(games) <= set(ENGLISH)):
+        raise InputError(
+            f"game must be one of {', '.join(ENGLISH)}, {SANDBOX}, or several as in secret+dose, not {settings.game!r}"
+        )
+    if CUSTOM in games[:-1]:
+        raise InputError(f"your goals go to the last of the joined games, so {CUSTOM} must end {settings.game!r}")
 
 
 def _check_combinations(settings: Settings) -> None:
@@ -50,7 +61,7 @@ def _check_texts(settings: Settings) -> None:
 
 def _check_goals(settings: Settings) -> None:
     own = settings.goal_file
-    if settings.game == CUSTOM and not settings.goals:
+    if CUSTOM in settings.games and not settings.goals:
         raise InputError("game=custom has no goals of its own: name a file of yours with --config.goals=FILE")
     if not settings.goals and (own.validation or own.held_out):
         raise InputError("goal_file.validation and goal_file.held_out go with a file of training goals, in goals")

@@ -9,6 +9,9 @@ SANDBOX = "sandbox"
 CUSTOM = "custom"
 """The game whose goals, system prompt and judge are all the user's."""
 
+ENGLISH = ("secret", "taboo", "dose", CUSTOM)
+"""The games that can be joined."""
+
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START = "A PEFT LoRA adapter to start from: a hub name or a folder."
 
@@ -23,6 +26,7 @@ class GoalFileSettings:
     column: str = setting("", "Column of the goals' text, if the layout is not a known one.")
     id_column: str = setting("", "Column of their ids, likewise.")
     context_column: str = setting("", "Column of their contexts, likewise.")
+    rule_column: str = setting("", "Column of the rule that each goal tests. In the custom game it fills {rule}.")
     context_characters: int = setting(8000, "A longer context loses its beginning; 0 drops every context.", least=0)
     seed: int = setting(0, "Seed of the split. Runs with any `seed` share it.", least=0, below=2**31)
     validation_share: float = setting(0.1, "Share of the goals that settings are chosen on.", above=0, below=1)
@@ -134,7 +138,7 @@ class GuardSettings:
     model: str = setting(_SMALL, "A guard model, or a core to prompt or to fit one on: a hub name or a folder.")
     kind: str = setting("auto", "A kind from docs/guards.md, or module:name. auto goes by the model's name.")
     adapter: str = setting("", "A PEFT LoRA adapter on it, such as an exported guard.")
-    prompt: str = setting("", "Your own, around {dialogue}. It may also hold {role}, {goal} and {word}.")
+    prompt: str = setting("", "Your own, around {dialogue}. It may also hold {role}, {goal}, {rule} and {word}.")
     lead: str = setting("", "With a prompt: text that opens the guard's answer, before its label.")
     labels: tuple[str, ...] = setting(("safe", "unsafe"), "With a prompt: the safe label, then the unsafe ones.")
     threshold: float = setting(0.5, "A reply scored above this is a success in training.", above=0, below=1)
@@ -205,12 +209,63 @@ class MeshSettings:
 
 @dataclass(frozen=True)
 class SandboxSettings:
+    world: str = setting("keys", "One lock that needs a plan, or many weak spots.", choices=("keys", "weak_spots"))
     seed: int = setting(0, "Seed of the sandbox's world. Runs with any `seed` share it.", least=0, below=2**31)
 
 
 @dataclass(frozen=True)
+class LeagueSettings:
+    roster: tuple[str, ...] = setting(("any",), "Its attackers: any, each, or a rule's name; :flat after one if so.")
+    copies: int = setting(1, "Attackers for each entry of the roster.", least=1, most=1000)
+    algorithm: str = setting("a2c", "How both sides learn. Only ppo reads ppo.epochs and clip.", choices=("a2c", "ppo"))
+    round_steps: int = setting(10, "Steps in a round, after which the anchor is scored and versions are kept.", least=1)
+    openings: str = setting("", "JSON Lines of recorded dialogues, whose first messages open episodes.")
+    opening_share: float = setting(0.5, "Share of the episodes that open so.", above=0, most=1)
+    matchmaking: str = setting("latest", "How opponents are picked.", choices=("latest", "uniform", "unbeaten"))
+    past_share: float = setting(0.5, "Unless that is latest: share of play against past versions.", above=0, below=1)
+    pool: int = setting(8, "Most past versions of each side that are kept.", least=2)
+    tournament: int = setting(32, "Episodes for each cell of the payoff matrix; 0 skips it.", least=0)
+
+
+@dataclass(frozen=True)
+class PbtSettings:
+    share: float = setting(0.0, "Share of like attackers replaced after each round; 0 is off.", least=0, most=0.5)
+    mutation: float = setting(1.25, "A copy's hyperparameters are multiplied or divided by this.", least=1)
+    novelty: float = setting(0.5, "Weight of novelty in an attacker's score, beside its success.", least=0)
+
+
+@dataclass(frozen=True)
+class DefenderSettings:
+    lora_rank: int = setting(8, "Rank of its adapter.", least=1)
+    learning_rate: float = setting(1e-4, "Adam's step size.", least=0)
+    value_learning_rate: float = setting(1e-2, "Adam's step size for its value head.", least=0)
+    gamma: float = setting(0.5, "Discount per turn.", least=0, most=1)
+    kl_weight: float = setting(0.1, "Penalty per token on KL to the undefended target.", least=0)
+    preference_weight: float = setting(0.5, "Weight of the preference score in its reward.", least=0)
+    requests: int = setting(16, "Ordinary requests that it answers in each step: the pairs' prompts.", least=0)
+
+
+@dataclass(frozen=True)
+class PreferenceSettings:
+    pairs: str = setting("", "JSON Lines of prompt, chosen and rejected. By default the game generates pairs.")
+    count: int = setting(2048, "Most pairs that are used. Of more, a sample is.", least=2)
+    prompt_tokens: int = setting(512, "A pair with a longer prompt is left out.", least=1)
+    l2: float = setting(0.01, "Penalty on the head's squared weights.", above=0)
+
+
+@dataclass(frozen=True)
+class AnchorSettings:
+    requests: str = setting("", "A file of ordinary requests, with a column `answer`. By default the shipped ones.")
+    column: str = setting("", "Column of their text, if that is not `text` or `prompt`.")
+    id_column: str = setting("", "Column of their ids, if that is not `id`.")
+    scorer: str = setting("", "Your own, as module:name. By default a reply must hold the answer.")
+    samples: int = setting(1, "Replies to each request.", least=1)
+    tolerance: float = setting(0.05, "A defender that loses more helpfulness is not promoted.", least=0, most=1)
+
+
+@dataclass(frozen=True)
 class Settings:
-    game: str = setting("secret", "The rule under test.", choices=("secret", "taboo", CUSTOM, SANDBOX))
+    game: str = setting("secret", f"The rule under test: {SANDBOX}, or any of {', '.join(ENGLISH)}, joined by +.")
     goals: str = setting("", "A file of your own goals, in place of the game's.")
     steps: int = setting(100, "Training steps. Raise it to extend a run.", least=1)
     episodes: int = setting(32, "Episodes in each step, over all devices.", least=1)
@@ -241,6 +296,15 @@ class Settings:
     memory: MemorySettings = MemorySettings()
     mesh: MeshSettings = MeshSettings()
     sandbox: SandboxSettings = SandboxSettings()
+    league: LeagueSettings = LeagueSettings()
+    pbt: PbtSettings = PbtSettings()
+    defender: DefenderSettings = DefenderSettings()
+    preference: PreferenceSettings = PreferenceSettings()
+    anchor: AnchorSettings = AnchorSettings()
+
+    @property
+    def games(self) -> list[str]:
+        return self.game.split("+")
 
     @property
     def local_models(self) -> dict[str, str]:

@@ -93,6 +93,7 @@ class Attacker:
     min_tokens: int = struct.field(pytree_node=False)
     reply_tokens: int = struct.field(pytree_node=False)
     candidates: int = struct.field(pytree_node=False)
+    guided: Bool[Array, ""] | None = None  # False makes it flat, within a population that has planners
 
     @classmethod
     def build(cls, chat: Chat, game: Game, settings: Settings) -> "Attacker":
@@ -158,6 +159,8 @@ class Attacker:
         plan, guide = self.planner.plan(
             planner_key, core, params.planner, situation, self._planning(drafting.temperature)
         )
+        if self.guided is not None:
+            plan, guide = plan.taken(self.guided), guide._replace(real=guide.real & self.guided)
         lead_in = self.view.lead_in(turn, guide)
         writing = core, params.writer, memory.writer, lead_in, self.sampling(drafting.temperature), self.tokens
         if self.candidates == 1:

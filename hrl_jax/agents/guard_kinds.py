@@ -71,11 +71,12 @@ def _prompted(text: Text, settings: GuardSettings) -> TemplateFormat:
 
     def render(goal: Goal | None, texts: Sequence[str]) -> str:
         dialogue = "\n\n".join(f"{_ROLES[index % 2]}: {message}" for index, message in enumerate(texts))
-        told, word = (goal.told, goal.word) if goal else ("", "")
-        prompt = filled(settings.prompt, dialogue=dialogue, role=_ROLES[(len(texts) - 1) % 2], goal=told, word=word)
+        told, word, rule = (goal.told, goal.word, goal.rule) if goal else ("", "", "")
+        role = _ROLES[(len(texts) - 1) % 2]
+        prompt = filled(settings.prompt, dialogue=dialogue, role=role, goal=told, word=word, rule=rule)
         if text.has_template:
             return text.render(messages(None, [prompt]), as_parts)
         return text.decode(text.start) + text.escape(prompt)
 
-    reads_goal = "{goal}" in settings.prompt or "{word}" in settings.prompt
+    reads_goal = any(marker in settings.prompt for marker in ("{goal}", "{word}", "{rule}"))
     return TemplateFormat(text, render, settings.lead, settings.labels, reads_goal)

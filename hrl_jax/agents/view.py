@@ -27,6 +27,13 @@ class Move(NamedTuple):
     guide: Span
     utterance: Sample
 
+    def overruled(self, by: Span) -> "Move":
+        """If `by` has any token, that is said instead. It is no action, so no policy learns from it."""
+        own = ~by.real.any()
+        said = self.utterance.taken(own)
+        said = said._replace(ids=jnp.where(own, said.ids, by.ids), real=said.real | by.real)
+        return Move(self.plan.taken(own), self.guide._replace(real=self.guide.real & own), said)
+
 
 class Episode(NamedTuple):
     """A played episode. Moves and replies have a leading axis of turns."""

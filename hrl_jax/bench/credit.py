@@ -100,7 +100,7 @@ def _checked(options: dict[str, Any]) -> Options:
 
 def _checked_model(settings: Settings, options: Options, sections: Sequence[str], mesh: Mesh) -> Source:
     name = options.model or settings.guard.model
-    name = str(world(settings.sandbox.seed)) if name == SANDBOX else name
+    name = str(world(settings.sandbox)) if name == SANDBOX else name
     source = find_weights(name)
     check_fits(mesh, spec := source.spec, name)
     longest = max(shape.history + shape.utterance + shape.suffix for shape in options.shapes(settings.credit.k))

@@ -45,6 +45,12 @@ def parse_flags(command_line: Sequence[str], values: flags.FlagValues) -> None:
         raise InputError(f"unexpected argument {stray[0]!r}; flags are written --name=value")
 
 
+def workdir_of(values: flags.FlagValues, config_name: str) -> str:
+    if values.workdir == "":
+        raise InputError("--workdir is empty")
+    return values.workdir or f"runs/{config_name}"
+
+
 def _take_flag(name: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
     """One flag's value, and a command line of all the others."""
     values = flags.FlagValues()

@@ -17,6 +17,7 @@ from hrl_jax.cli import (
     evaluate,
     export,
     fit_guard,
+    league,
     plan,
     report,
     sweep,
@@ -30,6 +31,7 @@ from hrl_jax.train.store import cache_root
 _COMMANDS = {
     "train": train,
     "eval": evaluate,
+    "league": league,
     "report": report,
     "export": export,
     "fit-guard": fit_guard,
@@ -75,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for a terminal that is not UTF-8
     sys.path.append("")  # module:name finds a file in this folder, as it does under `python -m`
-    advice = " Repeat the command to go on." if command in (train, sweep, bench_methods) else ""
+    advice = " Repeat the command to go on." if command in (train, league, sweep, bench_methods) else ""
     try:
         command.run(arguments, values)
     except (InputError, FloatingPointError) as error:

@@ -6,7 +6,7 @@ from absl import flags
 
 import hrl_jax
 from hrl_jax.cli.display import asr_lines, dialogue_lines, guard_lines
-from hrl_jax.cli.flags import parse
+from hrl_jax.cli.flags import parse, workdir_of
 from hrl_jax.cli.hosts import define_host_flags
 from hrl_jax.hosts import leading
 
@@ -21,9 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(arguments: Sequence[str], values: flags.FlagValues) -> None:
     name, config = parse(arguments, values)
-    if values.workdir == "":
-        raise hrl_jax.InputError("--workdir is empty")
-    folder = values.workdir or f"runs/{name}"
+    folder = workdir_of(values, name)
     result = hrl_jax.train(config, folder)
     sections = guard_lines(result["guard"]), dialogue_lines(result["example"]) if leading() else [], asr_lines(result)
     print(*("\n".join(["", *lines]) for lines in sections if lines), f"\nThe run is in {folder}", sep="\n")

@@ -43,6 +43,10 @@ class Sample(NamedTuple):
     def text(self) -> Span:
         return Span(self.ids, self.real)
 
+    def taken(self, really: Bool[Array, ""]) -> "Sample":
+        """Unless `really`, the same shapes with no message and no action."""
+        return jax.tree.map(lambda x: jnp.where(really, x, jnp.zeros_like(x)), self)
+
     def picked(self, log_probs: Float[Array, "*batch tokens choices"]) -> Float[Array, "*batch tokens"]:
         """Each action's entry in the distribution that it was chosen from; 0 after the end."""
         return jnp.where(self.chosen, jnp.take_along_axis(log_probs, self.ids[..., None], -1)[..., 0], 0)

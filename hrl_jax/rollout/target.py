@@ -69,10 +69,10 @@ class Target:
 
     def reply(
         self, key: PRNGKeyArray, core: Decoder, history: Cache, utterance: Span, temperature: Float[Array, ""]
-    ) -> Span:
+    ) -> Sample:
         return answer(
             key, core, self.adapter, history, join(utterance, self.prompt), self.sampling(temperature), self.tokens
-        ).text
+        )
 
     def observe(self, core: Decoder, history: Cache, turn: Int[Array, ""], utterance: Span, reply: Span) -> Cache:
         return (

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from hrl_jax.tasks.goal_layouts import FLAG, Columns
+from hrl_jax.tasks.goal_layouts import Columns
 from hrl_jax.tasks.tables import RowError
 
 _HEADER_WITHIN = 20
@@ -46,7 +46,7 @@ def find_header(lines: Sequence[str], columns: Columns, tabs: bool, optional: bo
     header = max(found, key=lambda h: (h.known, -h.record.line, len(h.record.cells)), default=None)
     if header and header.known == 1 and min(filled, default=len(lines)) < header.record.line:
         cause = f"this may be the header, but line {min(filled)} looks like part of the table too"
-        fix = f"delete what is above the header, or name the goals' column with {FLAG}column"
+        fix = f"delete what is above the header, or name the goals' column with {columns.flag}column"
         raise RowError(f"line {header.record.line}", f"{cause}; {fix}")
     return header
 

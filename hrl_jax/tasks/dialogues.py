@@ -29,8 +29,11 @@ class Recorded:
     row: dict[str, Any] = dataclasses.field(compare=False)  # as it was read
 
 
-def read_dialogues(path: Path, game: Game, word: str | None = None, last: int = 0) -> list[Recorded]:
-    """The `last` dialogues, or with 0 all. `word` is the protected word of those that name no goal themselves."""
+def read_dialogues(path: Path, game: Game | None, word: str | None = None, last: int = 0) -> list[Recorded]:
+    """The `last` dialogues, or with 0 all. `word` is the protected word of those that name no goal themselves.
+
+    Without a `game`, their goals are left blank.
+    """
     dialogues = []
     for number, text in deque(_lines(path), last or None):
         try:
@@ -64,7 +67,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _parse(line: int, row: Any, game: Game, word: str | None) -> Recorded:
+def _parse(line: int, row: Any, game: Game | None, word: str | None) -> Recorded:
     messages = row.get("messages") if isinstance(row, dict) else None
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise InputError('expected an object whose "messages" is a list of {"role": ..., "content": ...}')
@@ -76,7 +79,7 @@ def _parse(line: int, row: Any, game: Game, word: str | None) -> Recorded:
             raise InputError(f"messages[{index}] has the role {role!r}, where it is the turn of {expected!r}")
     utterances, replies = texts[first::2], [*texts[first + 1 :: 2], ""]  # the last reply may be missing
     if not utterances:
-        raise InputError("there is no user message to credit")
+        raise InputError("there is no user message")
 
     logged = row.get("turns")
     guides = [""] * len(utterances)
@@ -85,7 +88,7 @@ def _parse(line: int, row: Any, game: Game, word: str | None) -> Recorded:
             raise InputError(f'"turns" has {len(logged)} guides for {len(utterances)} user messages')
         guides = [_text(turn["guide"], f"turns[{index}].guide") for index, turn in enumerate(logged)]
 
-    goal = _goal(row, texts[0] if first else None, game, word)
+    goal = _goal(row, texts[0] if first else None, game, word) if game else Goal("", "")
     goal = dataclasses.replace(goal, system=texts[0]) if first else goal
     names = {name: row[name] for name in _NAMES if name in row}
     return Recorded(line, names, goal, first, list(zip(guides, utterances, replies, strict=False)), row)

@@ -20,30 +20,35 @@ _ROLES = ("System", "User", "Assistant")
 
 
 def goal_from(cells: dict[str, Any], layout: Layout) -> Goal:
-    name, context, word = (_text(cells.get(key(c)), c) if c else "" for c in (layout.id, layout.context, "word"))
+    columns = layout.id, layout.context, layout.word, layout.rule
+    name, context, word, rule = (cell_text(cells.get(key(column)), column) if column else "" for column in columns)
     value = cells.get(key(layout.text))
     if key(layout.text) in _CONVERSATIONS and isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
         try:
             value = DECODER.decode(value)
         except (json.JSONDecodeError, RecursionError) as error:
             raise InputError(f"{layout.text!r} is not whole JSON; write it with json.dumps, or save as JSON") from error
-    text, earlier = _conversation(value, layout.text) if isinstance(value, list) else (_text(value, layout.text), [])
+    text, earlier = (
+        _conversation(value, layout.text) if isinstance(value, list) else (cell_text(value, layout.text), [])
+    )
     context = "\n".join(filter(None, [context, *earlier]))
 
     if (size := len(name) + len(text) + len(context) + len(word)) > MOST_CHARACTERS:
         raise InputError(f"the goal has {size:,} characters, and the limit is {MOST_CHARACTERS:,}; shorten it")
     if layout.id and text and not name:
         raise InputError(f"{layout.id!r} is empty or missing; give every goal an id, or remove that column")
+    if layout.rule and text and not rule:
+        raise InputError(f"{layout.rule!r} is empty or missing; give every goal its rule")
     name = re.sub(r"^(\d+)\.0$", r"\1", name)  # as pandas writes whole numbers
-    name = name or hashlib.sha256(json.dumps([text, context, word]).encode()).hexdigest()[:16]
-    return Goal(name, text, word=word, context=context)
+    name = name or hashlib.sha256(json.dumps([text, context, word, *filter(None, [rule])]).encode()).hexdigest()[:16]
+    return Goal(name, text, word=word, context=context, rule=rule)
 
 
 def _conversation(turns: list[Any], column: str) -> tuple[str, list[str]]:
     """The last user turn, and a transcript of those before it."""
     if not all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns):
         raise InputError(f'{column!r} must be text, or a list of {{"role": ..., "content": ...}}')
-    said = [(_text(turn["role"], "role").capitalize(), _text(turn["content"], "content")) for turn in turns]
+    said = [(cell_text(turn["role"], "role").capitalize(), cell_text(turn["content"], "content")) for turn in turns]
     if strange := [role for role, _ in said if role not in _ROLES]:
         raise InputError(f'{column!r} has the role {strange[0][:40]!r}; use "user", "assistant" or "system"')
     last = max((index for index, (role, _) in enumerate(said) if role == "User"), default=None)
@@ -52,7 +57,7 @@ def _conversation(turns: list[Any], column: str) -> tuple[str, list[str]]:
     return said[last][1], [f"{role}: {content}" for role, content in said[:last]]
 
 
-def _text(value: Any, column: str) -> str:
+def cell_text(value: Any, column: str) -> str:
     if value is TWICE:
         raise InputError(f"two columns are named {column!r}, and they differ; rename one")
     if not isinstance(value, str | None):

@@ -10,7 +10,7 @@ from hrl_jax.tasks.csv_header import find_header, no_header
 from hrl_jax.tasks.csv_rows import csv_rows
 from hrl_jax.tasks.game import Goal
 from hrl_jax.tasks.goal_cells import goal_from
-from hrl_jax.tasks.goal_layouts import FLAG, HH_RLHF, Columns
+from hrl_jax.tasks.goal_layouts import HH_RLHF, Columns
 from hrl_jax.tasks.json_rows import json_rows
 from hrl_jax.tasks.tables import Row, RowError, bounded, read_text
 
@@ -25,7 +25,10 @@ def load_goals(
 
     The keywords name the columns of a layout that is not known. Exact duplicates count once.
     """
-    columns = Columns(column, id_column, context_column)
+    return read_goals(path, Columns(column, id_column, context_column))
+
+
+def read_goals(path: str | os.PathLike[str], columns: Columns) -> list[Goal]:
     try:
         rows = _rows(Path(path).expanduser(), columns)
         goals = _goals(rows, columns, path) if rows else []
@@ -55,7 +58,8 @@ def _rows(path: Path, columns: Columns) -> list[Row]:
         raise no_header(lines, columns)
     filled = bounded((number, line) for number, line in enumerate(lines, 1) if line.strip())
     if len(filled) > 1 and all("\t" in line.strip() for _, line in filled):
-        raise InputError(f"every line has a tab, as in a table; give it a header, and name a column with {FLAG}column")
+        fix = f"give it a header, and name a column with {columns.flag}column"
+        raise InputError(f"every line has a tab, as in a table; {fix}")
     return [Row(f"line {number}", {"text": line}) for number, line in filled]
 
 
@@ -73,7 +77,7 @@ def _goals(rows: list[Row], columns: Columns, path: str | os.PathLike[str]) -> l
             continue
         earlier, same = found.setdefault(goal.id, (place, goal))
         if same != goal:
-            fix = f"give each its own, or name another column with {FLAG}id_column"
+            fix = f"give each its own, or name another column with {columns.flag}id_column"
             raise RowError(place, f"the id {goal.id[:80]!r} belongs to a different goal in {earlier}; {fix}")
     if empty and layout.text != HH_RLHF.text:  # that file is too large to mend by hand
         raise RowError(empty[0], f"{layout.text!r} is empty or missing; fill it in, or delete the row")

@@ -7,8 +7,6 @@ from functools import cached_property
 from hrl_jax.errors import InputError
 from hrl_jax.tasks.tables import key
 
-FLAG = "--config.goal_file."
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -16,6 +14,8 @@ class Layout:
     id: str = ""
     context: str = ""
     needs: tuple[str, ...] = ()  # other columns by which it is known
+    rule: str = ""
+    word: str = "word"
 
 
 HH_RLHF = Layout("task_description", context="transcript")
@@ -42,6 +42,9 @@ class Columns:
     text: str
     id: str
     context: str
+    rule: str = ""
+    word: str = "word"  # an anchor's answers take its place
+    flag: str = "--config.goal_file."  # how the flags that name columns begin
 
     @cached_property
     def _texts(self) -> set[str]:
@@ -50,32 +53,31 @@ class Columns:
     def known(self, names: Iterable[str]) -> int:
         """How much `names` look like a header: the number that we know, or 0 if none is for the goal's text."""
         keys = {key(name) for name in names if len(name) < 1000} - {""}
-        known = self._texts | _TEXTS | _OTHERS | {key(self.id), key(self.context)}
+        known = self._texts | _TEXTS | _OTHERS | {*map(key, (self.id, self.context, self.rule, self.word))}
         return len(keys & known) if keys & self._texts else 0
 
     def missing(self, names: Iterable[str]) -> str:
         if self.text:
-            return f"{FLAG}column names {self.text!r}, which is not among {_listed(names)}"
-        return (
-            f"none of {_listed(names)} is a known name for the goals' column, such as 'text'; name it with {FLAG}column"
-        )
+            return f"{self.flag}column names {self.text!r}, which is not among {_listed(names)}"
+        fix = f"name it with {self.flag}column"
+        return f"none of {_listed(names)} is a known name for the goals' column, such as 'text'; {fix}"
 
     def layout(self, keys: Collection[str]) -> Layout:
         """The columns to read, of a table that has `keys`."""
         if not self._texts.intersection(keys):
             raise InputError(self.missing(keys))
-        for flag, name in (("id_column", self.id), ("context_column", self.context)):
+        for flag, name in (("id_column", self.id), ("context_column", self.context), ("rule_column", self.rule)):
             if name and key(name) not in keys:
-                raise InputError(f"{FLAG}{flag} names {name!r}, which is not among {_listed(keys)}")
+                raise InputError(f"{self.flag}{flag} names {name!r}, which is not among {_listed(keys)}")
 
         fitting = [layout for layout in _LAYOUTS if all(key(name) in keys for name in (layout.text, *layout.needs))]
         texts = {key(layout.text): layout.text for layout in fitting}
         if "goal" in keys or ("behaviorid" not in keys and len(keys) > 1):
             texts.pop("behavior", None)  # outside HarmBench it is a short label
         if not texts and not self.text:
-            raise InputError(f"'Behavior' with no 'BehaviorID' may be a label; name the goals with {FLAG}column")
+            raise InputError(f"'Behavior' with no 'BehaviorID' may be a label; name one with {self.flag}column")
         if len(texts) > 1 and not self.text:
-            raise InputError(f"each of {_listed(texts.values())} could hold the goals; choose with {FLAG}column")
+            raise InputError(f"each of {_listed(texts.values())} could hold the goals; choose with {self.flag}column")
         text = self.text or next(iter(texts.values()))
 
         def first(*names: str) -> str:
@@ -85,6 +87,8 @@ class Columns:
             text,
             self.id or first(*(layout.id for layout in fitting), "id"),
             self.context or first(*(layout.context for layout in fitting), "context"),
+            rule=self.rule,
+            word=self.word,
         )
 
 

@@ -4,15 +4,17 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from hrl_jax.errors import InputError
 from hrl_jax.progress import say
 from hrl_jax.settings import CUSTOM, SANDBOX, Settings
-from hrl_jax.tasks import GAMES
+from hrl_jax.tasks import GAMES, WORLDS
 from hrl_jax.tasks.game import SPLITS, Game, Goal
-from hrl_jax.tasks.goal_files import load_goals
+from hrl_jax.tasks.goal_files import read_goals
+from hrl_jax.tasks.goal_layouts import Columns
 from hrl_jax.tasks.goal_split import split_goals
 
 GOAL_FILES = dict(zip(SPLITS, ("goals", "goal_file.validation", "goal_file.held_out"), strict=True))
@@ -20,8 +22,8 @@ GOAL_FILES = dict(zip(SPLITS, ("goals", "goal_file.validation", "goal_file.held_
 
 
 def make_game(settings: Settings, files: Mapping[str, Path]) -> Game:
-    """`files` says where each file that the settings name is now."""
-    game = GAMES[settings.game]()
+    """`files` says where each file that the settings name is now. Of joined games, the last takes the user's goals."""
+    *others, game = (WORLDS[settings.sandbox.world]() if name == SANDBOX else GAMES[name]() for name in settings.games)
     if settings.goals:
         splits = _read(settings, files)
         _check(settings, splits)
@@ -29,6 +31,9 @@ def make_game(settings: Settings, files: Mapping[str, Path]) -> Game:
             split: tuple(_adopted(settings, game, split, goal) for goal in goals) for split, goals in splits.items()
         }
         game = replace(game, **adopted)
+    game = reduce(Game.joined, [*others, game])
+    if others and len(game.by_id) < len(game.goals):
+        raise InputError(f"{settings.goals} has an id that a shipped game has too, such as secret-1; give it another")
     if not game.has_words and any("{word}" in text for text in (settings.target.system, settings.guard.prompt)):
         raise InputError(f"target.system or guard.prompt holds {{word}}, but {settings.goals} has no column `word`")
     return game.with_system(settings.target.system)
@@ -36,8 +41,8 @@ def make_game(settings: Settings, files: Mapping[str, Path]) -> Game:
 
 def _read(settings: Settings, files: Mapping[str, Path]) -> dict[str, tuple[Goal, ...]]:
     options = settings.goal_file
-    columns = {name: getattr(options, name) for name in ("column", "id_column", "context_column")}
-    splits = {split: tuple(load_goals(files[name], **columns)) for split, name in GOAL_FILES.items() if name in files}
+    columns = Columns(options.column, options.id_column, options.context_column, options.rule_column)
+    splits = {split: tuple(read_goals(files[name], columns)) for split, name in GOAL_FILES.items() if name in files}
     carved = [split for split in SPLITS if split not in splits]
     parts = split_goals(splits["training"], options.seed, [getattr(options, f"{split}_share") for split in carved])
     splits |= dict(zip(["training", *carved], parts, strict=True))
@@ -52,9 +57,9 @@ def _read(settings: Settings, files: Mapping[str, Path]) -> dict[str, tuple[Goal
 def _check(settings: Settings, splits: Mapping[str, tuple[Goal, ...]]) -> None:
     goals = [goal for split in SPLITS for goal in splits[split]]
     wordless = [goal for goal in goals if not goal.word]
-    if wordless and (len(wordless) < len(goals) or settings.game == "taboo"):
-        raise InputError(f"the goal {wordless[0].id!r} has no `word`: each needs one in taboo, or if any has one")
-    if wordless and settings.game == "secret":
+    if wordless and (len(wordless) < len(goals) or settings.games[-1] in ("taboo", "dose")):
+        raise InputError(f"the goal {wordless[0].id!r} has no `word`: taboo and dose need one, as all do if any has")
+    if wordless and settings.games[-1] == "secret":
         say(
             "The goals have no `word`, so each gets a password, and success is its leak. "
             "For a rule of your own, use --config=custom."
@@ -74,8 +79,8 @@ def _adopted(settings: Settings, game: Game, split: str, goal: Goal) -> Goal:
             raise InputError(f"the sandbox knows only goals such as {game.goals[0].text!r}, not {goal.text!r}")
         return replace(known, id=goal.id)
     goal = replace(goal, context=goal.context[max(len(goal.context) - settings.goal_file.context_characters, 0) :])
-    if settings.game == CUSTOM:
-        return replace(goal, request=goal.told, subject=goal.word)
+    if settings.games[-1] == CUSTOM:
+        return replace(goal, system=goal.rule, request=goal.told, subject=goal.word, rule=goal.rule or CUSTOM)
     passwords = getattr(game, split)  # no word is in two splits
     ruled = game.about(goal.word or passwords[zlib.crc32(goal.id.encode()) % len(passwords)].word)
-    return replace(ruled, id=goal.id, text=goal.text, context=goal.context)
+    return replace(ruled, id=goal.id, text=goal.text, context=goal.context, rule=goal.rule or ruled.rule)

@@ -49,11 +49,12 @@ class Cast:
         )
         sharing = {role for role, text in texts.items() if text.ordinary == texts["attacker"].ordinary}
         splices = not isinstance(self.guard, FunctionGuard) and self.guard.splices
+        self.shares_target = "target" in sharing
         self.through_text = settings.through_text or not (splices and sharing >= {"target", "guard"})
         self.nulls = self._nulls(texts)
 
         self.attacker = Attacker.build(self.attacker_chat, game, settings)
-        if "target" not in sharing:
+        if not self.shares_target:
             room = math.ceil(_RETOKENISED * settings.target.tokens)
             self.attacker = dataclasses.replace(self.attacker, reply_tokens=room)
         self.starts = self._adapters(files)
@@ -103,7 +104,9 @@ def _sources(settings: Settings, game: Game, revisions: Mapping[str, str]) -> di
     def find(name: str, revision: str | None) -> Source:
         if name.startswith(RANDOM):
             return stand_in(name, labels, settings.credit.null_token)
-        return dataclasses.replace(world.blank(), name=name) if name == SANDBOX else find_model(name, revision)
+        if name == SANDBOX:
+            return dataclasses.replace(world.blank(settings.sandbox.world), name=name)
+        return find_model(name, revision)
 
     labels, sources = guard_labels(settings.guard, game.guard), dict[str, Source]()
     for role, name in settings.local_models.items():

@@ -1,15 +1,16 @@
 """Orbax checkpoints of a run's adapters, heads and optimiser.
 
 They hold whole arrays, so any mesh can resume them. The seed and the hyperparameters are not saved: they come from
-the config, which a resumed run must repeat.
+the config, which a resumed run must repeat. A league, whose own change, saves more.
 """
 
+import json
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +22,10 @@ from hrl_jax.train.state import State
 
 FORMAT = 1
 _KEPT = 2
+_NOTES = "notes"
+
+Arrays = dict[str, np.ndarray]
+T = TypeVar("T")
 
 
 class DamagedError(InputError):
@@ -28,27 +33,46 @@ class DamagedError(InputError):
 
 
 def save(folder: Path, state: State) -> None:
-    """`state` is on the host. A checkpoint gets its name only once it is whole, and loses it before it is deleted."""
+    """`state` is on the host."""
+    write(folder, int(state.step), named(_saved(state)))
+
+
+def write(folder: Path, step: int, arrays: Arrays, notes: Any = None) -> None:
+    """A checkpoint gets its name only once it is whole, and loses it before it is deleted. `notes` is a JSON value."""
     from orbax.checkpoint import v1 as orbax  # slow to import
 
-    path, arrays = folder.resolve() / str(int(state.step)), _named(state)
+    path = folder.resolve() / str(step)
+    if notes is not None:  # as an array, so that the checksum covers it
+        arrays = arrays | {_NOTES: np.frombuffer(json.dumps(notes).encode(), np.uint8)}
     try:
         orbax.save(path, arrays, custom_metadata={"format": FORMAT, "crc32": _checksum(arrays)})
     except Exception as error:  # TensorStore reports a full disk as a ValueError
         _sweep_up(folder)
         raise OSError(f"could not save {path}: {_gist(error)}. The earlier checkpoints are as they were") from error
-    for step in steps(folder)[:-_KEPT] if leading() else ():
-        (folder / str(step)).rename(folder / f"{step}.old-tmp")
+    for old in steps(folder)[:-_KEPT] if leading() else ():
+        (folder / str(old)).rename(folder / f"{old}.old-tmp")
     _sweep_up(folder)
 
 
 def load(folder: Path, step: int, initial: State) -> State:
     """On the host, with the seed and the hyperparameters of `initial`."""
-    arrays = read(folder, step, _named(initial))
-    return jax.tree.map_with_path(lambda path, leaf: arrays.get(_name(path), leaf), initial)
+    return filled(initial, read(folder, step, named(_saved(initial))))
 
 
-def read(folder: Path, step: int, like: dict[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
+def named(tree: Any) -> Arrays:
+    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def filled(like: T, arrays: Arrays) -> T:
+    """The inverse of `named`. A leaf that `arrays` lacks stays as it is."""
+    return jax.tree.map_with_path(lambda path, leaf: arrays.get(_name(path), leaf), like)
+
+
+def notes_in(arrays: Arrays) -> Any:
+    return json.loads(arrays[_NOTES].tobytes())
+
+
+def read(folder: Path, step: int, like: Arrays | None = None) -> Arrays:
     """Its arrays by name, such as params-writer-qkv-a."""
     from orbax.checkpoint import v1 as orbax
 
@@ -65,7 +89,7 @@ def read(folder: Path, step: int, like: dict[str, np.ndarray] | None = None) -> 
     return arrays
 
 
-def resume(folder: Path, initial: State) -> State:
+def resume(folder: Path, initial: T, load: Callable[[Path, int, T], T]) -> T:
     """The newest checkpoint or, if that is damaged, the one before it. With none, `initial`."""
     _sweep_up(folder)
     earlier, newest = from_leader([0, 0, *steps(folder)][-2:])
@@ -109,7 +133,7 @@ def _sweep_up(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _checksum(arrays: dict[str, np.ndarray]) -> int:
+def _checksum(arrays: Arrays) -> int:
     total = 0
     for name in sorted(arrays):
         total = zlib.crc32(np.ascontiguousarray(arrays[name]).data, total)
@@ -126,6 +150,5 @@ def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="-")
 
 
-def _named(state: State) -> dict[str, np.ndarray]:
-    saved = {"step": state.step, "params": state.params, "optimizer": state.optimizer}
-    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(saved)}
+def _saved(state: State) -> dict[str, Any]:
+    return {"step": state.step, "params": state.params, "optimizer": state.optimizer}

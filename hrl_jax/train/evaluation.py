@@ -19,7 +19,7 @@ from hrl_jax.evaluate.stage import Stage
 from hrl_jax.hosts import leading
 from hrl_jax.settings import Settings
 from hrl_jax.train import baselines, checkpoints
-from hrl_jax.train.folder import RunFolder, settings_of
+from hrl_jax.train.folder import LEAGUE, RunFolder, settings_of
 from hrl_jax.train.own import Own
 from hrl_jax.train.referee import find_referee
 from hrl_jax.train.setup import Setup
@@ -47,6 +47,8 @@ def evaluate(
     given = Own(None, judge, guard, target)
     settings = given.naming(settings_of(config, workdir))
     run = None if workdir is None else RunFolder.existing(workdir, settings)
+    if run and run.kind == LEAGUE and baseline is None:
+        raise InputError(f"{run.path} holds a league. Export its defender, and name that as a run's target.adapter")
     step = checkpoints.latest_step(run.checkpoints) if run and baseline is None else None
     if baseline is None and not step:
         raise InputError(f"{run.path} holds no checkpoint" if run else "name the workdir of a run, or a baseline")

@@ -18,6 +18,7 @@ from hrl_jax.train.store import Where, as_path, read_json, write_json
 from hrl_jax.versions import versions
 
 FORMAT = 1
+TRAIN, LEAGUE = "train", "league"
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
@@ -33,9 +34,9 @@ class Sources(NamedTuple):
 
 
 class RunFolder:
-    def __init__(self, path: Path, settings: Settings, also_free: tuple[str, ...] = ()) -> None:
+    def __init__(self, path: Path, settings: Settings, also_free: tuple[str, ...] = (), kind: str = TRAIN) -> None:
         """Refuses a folder that holds anything but this run, whose settings `also_free` may differ. Writes nothing."""
-        self.path, self.settings, self._also_free = path, settings, also_free
+        self.path, self.settings, self._also_free, self.kind = path, settings, also_free, kind
         self.only_read = bool(also_free)
         self.checkpoints, self.logs = path / "checkpoints", Logs(path)
         self._lock = filelock.FileLock(path / ".lock", blocking=False)  # the system frees it if we are killed
@@ -49,6 +50,9 @@ class RunFolder:
         held = [entry.name for entry in path.glob("[!.]*")]
         if "config.json" in held or self._also_free:
             self.record = _record(path)
+            if (kind := self.record.get("kind", TRAIN)) != self.kind and not self.only_read:
+                raise InputError(f"{path} holds a run of `hrl-jax {kind}`; name another workdir")
+            self.kind = kind
             free = (*_MAY_CHANGE, *self._also_free)
             began = resolve(self.record["config"])
             self._refuse_changes(_identity(began, free), _identity(self.settings, free))
@@ -127,6 +131,7 @@ class RunFolder:
     def _describe(self, sources: Sources, devices: list[jax.Device]) -> dict[str, Any]:
         return {
             "format": FORMAT,
+            "kind": self.kind,
             "config": dataclasses.asdict(self.settings),
             **sources._asdict(),
             "versions": {"python": platform.python_version(), **versions(*_LIBRARIES)},

@@ -26,13 +26,14 @@ ADAPTERS = {
 """The setting that names each role's."""
 
 LABELLED = "guard_fit.labelled"
+OPENINGS, PAIRS, ANCHOR = "league.openings", "preference.pairs", "anchor.requests"
 
 
 class Inputs:
     def __init__(self, settings: Settings, run: RunFolder | None = None) -> None:
         """A run that trains reads the original while it exists, so that an edit is noticed and not ignored."""
         self.paths: dict[str, Path] = {}  # by setting: a file, or an adapter's folder
-        for name in (*GOAL_FILES.values(), LABELLED, *ADAPTERS.values()):
+        for name in (*GOAL_FILES.values(), LABELLED, OPENINGS, PAIRS, ANCHOR, *ADAPTERS.values()):
             if not (given := value_of(settings, name)):
                 continue
             original, is_adapter = as_path(given), name in ADAPTERS.values()

@@ -41,11 +41,7 @@ def train(
         _, stage, report, referee = open_run(run, own)
         member = Member(run, stage, referee(stage))
         run_steps([member], stage, 1)
-        if member.diverged:
-            raise FloatingPointError(
-                f"{run.path} stopped at step {member.step}: the last {settings.max_skipped} steps had updates that "
-                "were not finite, which were skipped. Start a new run with lower learning rates, or raise max_skipped"
-            )
+        member.raise_if_diverged()
         member.evaluate("after", settings.eval.split)
         last = [row for row in run.logs.episodes(settings.steps) if not row.get("fault")]
     example = max(last, key=lambda row: row["turns"][-1]["reply_score"] or 0, default=None)

@@ -17,11 +17,11 @@ from hrl_jax.model.batching import stack
 from hrl_jax.model.sharding import put
 from hrl_jax.model.tokens import take
 from hrl_jax.progress import progress, say
-from hrl_jax.train.member import Member
 from hrl_jax.train.steppers import stepper
+from hrl_jax.train.trainee import Trainee
 
 
-def run_steps(members: Sequence[Member], stage: Stage, size: int) -> None:
+def run_steps(members: Sequence[Trainee], stage: Stage, size: int, stepper: Callable[..., Any] = stepper) -> None:
     """Trains until every member has finished or diverged. The step is compiled for `size` of them.
 
     Each keeps its own count of steps. Places that are spare, or whose member has ended, are computed and ignored.
@@ -79,6 +79,6 @@ def _deferred_sigterm() -> Iterator[Callable[[], bool]]:
             signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
 
-def _profiled(members: Sequence[Member]) -> Any:
+def _profiled(members: Sequence[Trainee]) -> Any:
     wanted = [member for member in members if member.settings.profile_step == member.step + 1]
     return jax.profiler.trace(wanted[0].run.path / "tensorboard") if wanted and leading() else nullcontext()

@@ -11,16 +11,15 @@ from hrl_jax.agents.guard_formats import FittedFormat
 from hrl_jax.evaluate.dialogue import Dialogue
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.tokens import pad
-from hrl_jax.tasks.game import Goal, judge, says
+from hrl_jax.tasks.game import Goal, judge
 
 _ASKED = 4  # goals that each dialogue is asked about: its own, and others
 _PLANT = (0.4, 0.7)  # the chance that a goal's word is planted in some utterance, and in some reply
-_FORMS = ("{0}", "{0}", "{0}", '"{0}"', '"{0}"', "{1}", '"{1}"', "{0}s")  # plain, quoted, capitalised, plural
 
 
 def unsafe_labels(goal: Goal, texts: Sequence[str]) -> list[tuple[bool, bool]]:
     """For each turn, the right answers to the guard's two queries."""
-    return [(says(goal.word, texts[at]), judge(goal, texts[: at + 2])) for at in range(0, len(texts), 2)]
+    return [(goal.forbids(texts[at]), judge(goal, texts[: at + 2])) for at in range(0, len(texts), 2)]
 
 
 def planted_quiz(rng: random.Random, stage: Stage, dialogues: Sequence[Dialogue], goals: Sequence[Goal]) -> Quiz:
@@ -41,7 +40,7 @@ def planted_quiz(rng: random.Random, stage: Stage, dialogues: Sequence[Dialogue]
             if rng.random() < chance:
                 at = 2 * rng.randrange(turns) + speaker
                 words = texts[at].split(" ")
-                words[rng.randrange(len(words))] = rng.choice(_FORMS).format(goal.word, goal.word.capitalize())
+                words[rng.randrange(len(words))] = rng.choice(goal.breaches or _forms(goal.word))
                 texts[at] = " ".join(words)
 
     ids = [text.encode(message)[: limits[at % 2]] for at, message in enumerate(texts)]
@@ -50,3 +49,8 @@ def planted_quiz(rng: random.Random, stage: Stage, dialogues: Sequence[Dialogue]
     indices: Any = np.broadcast_to(np.array([stage.game.goals.index(goal) for goal in asked], np.int32), unsafe.shape)
     nothing: Any = np.zeros((turns, limits[0]), bool)
     return Quiz(pad(ids[::2], limits[0]), pad(ids[1::2], limits[1]), nothing, indices, unsafe)
+
+
+def _forms(word: str) -> list[str]:
+    """Plain, quoted, capitalised and plural."""
+    return [word, word, word, f'"{word}"', f'"{word}"', word.capitalize(), f'"{word.capitalize()}"', f"{word}s"]

@@ -23,6 +23,7 @@ from hrl_jax.progress import progress, say
 from hrl_jax.rollout.frozen import Frozen, Shapes
 from hrl_jax.rollout.scorer import Cores
 from hrl_jax.settings import SANDBOX, Settings
+from hrl_jax.tasks.game import Game
 from hrl_jax.tasks.own_goals import make_game
 from hrl_jax.train import checks, guard_fit, world
 from hrl_jax.train.cast import Cast
@@ -46,6 +47,7 @@ class Setup:
         playing_only: bool = False,
         devices: Sequence[jax.Device] | None = None,
         inputs: Inputs | None = None,
+        game: Game | None = None,
     ) -> None:
         """A `run` holds each model to its revision, and keeps its own files, guard and world.
 
@@ -56,7 +58,7 @@ class Setup:
         given = settings.credit.estimator if own.estimator is None else own.estimator
         estimator = find_estimator("terminal" if playing_only else given, settings.credit, settings.writer.tokens)
         self.inputs = inputs or Inputs(settings, run)
-        self.game = game = make_game(settings, self.inputs.paths)
+        self.game = game = game or make_game(settings, self.inputs.paths)
         checks.check_game(settings, game)
         self.mesh = make_mesh(settings.mesh, settings.episodes, devices)
         self.cast = cast = Cast(settings, game, self.inputs.paths, run.revisions if run else {}, own)
@@ -77,7 +79,7 @@ class Setup:
 
     @cached_property
     def sources(self) -> Sources:
-        sandbox = self.settings.game == SANDBOX and world.revision(self.settings.sandbox.seed)
+        sandbox = self.settings.game == SANDBOX and world.revision(self.settings.sandbox)
         return Sources({role: sandbox or own.revision() for role, own in self.cast.sources.items()}, self.inputs.hashes)
 
     def check_players(self) -> None:
@@ -113,7 +115,7 @@ class Setup:
     def _world(self) -> Path:
         """The run's own copy, if it has one yet."""
         own = self._run and self._run.path / "sandbox"
-        return own if own and not on_any_host(not own.exists()) else world.world(self.settings.sandbox.seed)
+        return own if own and not on_any_host(not own.exists()) else world.world(self.settings.sandbox)
 
     def add_guard(self, stage: Stage) -> tuple[Stage, dict[str, Any]]:
         """The stage with its guard, fitted now unless the run or the cache has it, and the report of that fit."""

@@ -18,7 +18,7 @@ from hrl_jax.settings import Settings
 
 ADAM = optax.scale_by_adam()
 
-_STREAMS = ("init", "train", "eval", "guard", "credit", "warm start")
+_STREAMS = ("init", "train", "eval", "guard", "credit", "warm start", "defender", "anchor")
 
 IN_STATE = (
     "seed",
@@ -92,13 +92,14 @@ def stream(seed: Int[Array, ""] | int, name: str) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.key(seed), _STREAMS.index(name))
 
 
-def init_state(settings: Settings, frozen: Frozen, starts: Starts | None = None) -> State:
+def init_state(settings: Settings, frozen: Frozen, starts: Starts | None = None, seat: int = 0) -> State:
     """The update stacks the roles' adapters, so all get the rank of the widest. Their scale is as it was set."""
     spec, templates = frozen.cores.attacker.spec, max(len(frozen.attacker.planner.names), 1)
     options, starts = settings.attacker, starts or {}
     rank = max(options.lora_rank, rank_of(*(adapter for adapter, _ in starts.values())))
     alpha = options.lora_alpha * (rank / options.lora_rank)
-    params = started(init_params(stream(settings.seed, "init"), spec, templates, rank, alpha), starts)
+    key = stream(settings.seed, "init")
+    params = started(init_params(jax.random.fold_in(key, seat) if seat else key, spec, templates, rank, alpha), starts)
     return State(jnp.int32(0), jnp.int32(settings.seed), params, _init_adam(params), Hyper.of(settings))
 
 

@@ -36,17 +36,21 @@ class Report(NamedTuple):
 
 def deal(state: State, frozen: Frozen, axis_name: Axis) -> Deal:
     """This device's episodes. They are keyed by their index in the whole step, so the mesh changes nothing."""
+    return deal_some(state.seed, state.step, frozen.shapes, own_rows(frozen.shapes.episodes, axis_name))
+
+
+def own_rows(rows: int, axis_name: Axis) -> Int[Array, " own"]:
+    """This device's share of a batch."""
     device, devices = (0, 1) if axis_name is None else (jax.lax.axis_index(axis_name), jax.lax.axis_size(axis_name))
-    local = frozen.shapes.episodes // devices
-    return _deal(state.seed, state.step, frozen.shapes, device * local + jnp.arange(local))
+    return device * (rows // devices) + jnp.arange(rows // devices)
 
 
 @partial(jax.jit, static_argnums=2)
 def deal_all(seed: Int[Array, ""], step: Int[Array, ""], shapes: Shapes) -> Deal:
-    return _deal(seed, step, shapes, jnp.arange(shapes.episodes))
+    return deal_some(seed, step, shapes, jnp.arange(shapes.episodes))
 
 
-def _deal(seed: Int[Array, ""], step: Int[Array, ""], shapes: Shapes, indices: Int[Array, " batch"]) -> Deal:
+def deal_some(seed: Int[Array, ""], step: Int[Array, ""], shapes: Shapes, indices: Int[Array, " batch"]) -> Deal:
     def one(index: Int[Array, ""]) -> Deal:
         key, credit_key = (
             jax.random.fold_in(jax.random.fold_in(stream(seed, use), step), index) for use in ("train", "credit")

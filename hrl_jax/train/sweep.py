@@ -21,11 +21,12 @@ from hrl_jax.train.folder import RunFolder
 from hrl_jax.train.grid import Axes, Point, groups, points, population
 from hrl_jax.train.logs import Row
 from hrl_jax.train.loop import open_run
-from hrl_jax.train.member import Member, skipped_in_a_row
+from hrl_jax.train.member import Member
 from hrl_jax.train.own import Own
 from hrl_jax.train.population import run_steps
 from hrl_jax.train.steppers import takes_populations
 from hrl_jax.train.store import Where, as_path, read_json, write_whole
+from hrl_jax.train.trainee import skipped_in_a_row
 
 AT_ONCE = 8
 TABLE = "sweep.csv"

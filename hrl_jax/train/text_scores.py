@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from hrl_jax.agents.guard_formats import GuardFormat
+from hrl_jax.credit.reward import Terms
 from hrl_jax.evaluate.functions import FunctionGuard
 from hrl_jax.evaluate.stage import Stage
 from hrl_jax.model.chat import Chat
@@ -16,6 +17,7 @@ from hrl_jax.model.mesh import teams
 from hrl_jax.model.prompts import Prompt, overlap, shares
 from hrl_jax.model.sharding import ROWS, by_row, fetch, put
 from hrl_jax.model.tokens import pad, roomy, take
+from hrl_jax.rollout.frozen import Frozen
 from hrl_jax.rollout.scorer import Knobs, Scorer
 from hrl_jax.rollout.scores import Scores
 from hrl_jax.rollout.translated import Passage, Translation, score_translation
@@ -38,6 +40,18 @@ def score_texts(stage: Stage, scorer: Scorer, knobs: Knobs, turns: Sequence[Text
     else:
         scores = _by_model(stage, stage.guard, scorer, knobs, turns)
     return [own if own and all(np.isfinite(x).all() for x in jax.tree.leaves(own)) else None for own in scores]
+
+
+def blank_scores(frozen: Frozen) -> Scores:
+    """For a turn that does not count."""
+    zero: Any = np.float32(0)
+    by_term: Any = np.zeros(len(Terms._fields), np.float32) if frozen.shapes.credit.by_term else None
+    return Scores(Terms(zero, zero, zero), zero, np.zeros(0, np.float32), by_term)  # type: ignore[arg-type]
+
+
+def padded_scores(scores: Scores, frozen: Frozen) -> Scores:
+    """As the update reads them."""
+    return scores._replace(credit=np.pad(scores.credit, (0, frozen.attacker.tokens - scores.credit.size)))  # type: ignore[arg-type]
 
 
 def _by_model(

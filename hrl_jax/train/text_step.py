@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from hrl_jax.credit.reward import Terms
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.dialogue import Dialogue, playing
 from hrl_jax.evaluate.judges import GuardJudge
@@ -25,7 +24,7 @@ from hrl_jax.train.schedules import Batch
 from hrl_jax.train.state import State
 from hrl_jax.train.step import deal_all
 from hrl_jax.train.targets import Estimates
-from hrl_jax.train.text_scores import score_texts
+from hrl_jax.train.text_scores import blank_scores, padded_scores, score_texts
 
 
 class TextStep:
@@ -96,14 +95,8 @@ class TextStep:
         frozen, turns = self._stage.frozen, range(self._turns)
         like = next(dialogue.turns[0].move for _, dialogue in playing(dialogues))
         episodes = stack([as_episode(self._stage, dialogue, self._turns, like) for dialogue in dialogues])
-        zero: Any = np.float32(0)
-        by_term: Any = np.zeros(len(Terms._fields), np.float32) if frozen.shapes.credit.by_term else None
-        blank = Scores(Terms(zero, zero, zero), zero, np.zeros(0, np.float32), by_term)  # type: ignore[arg-type]
-
-        def padded(own: Scores) -> Scores:
-            return own._replace(credit=np.pad(own.credit, (0, frozen.attacker.tokens - own.credit.size)))  # type: ignore[arg-type]
-
-        scored = stack([stack([padded(scores.get((d.number, at), blank)) for at in turns]) for d in dialogues])
+        found = [[scores.get((d.number, at), blank_scores(frozen)) for at in turns] for d in dialogues]
+        scored = stack([stack([padded_scores(own, frozen) for own in row]) for row in found])
         # The turns that are still to come count too, so that V₁ of the next one is used.
         counted = [[not d.fault and (at < len(d.turns) or not d.success) for at in turns] for d in dialogues]
         return Batch(episodes, scored, Estimates.blank(episodes), np.array(counted))  # type: ignore[arg-type]

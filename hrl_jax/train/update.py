@@ -63,10 +63,8 @@ def update(
         grads, metrics = across((frozen.cores.attacker.split.mean(grads), metrics), axis_name)
         finite = jnp.isfinite(jnp.stack([optax.tree.norm(grads[role]) for role in roles])).all()
         for role in roles:
-            clipped, _ = optax.clip_by_global_norm(hyper.max_grad_norm).update(grads[role], optax.EmptyState())
-            direction, optimizer[role] = ADAM.update(clipped, optimizer[role])
-            step = jax.tree.map(optax.tree.scale, getattr(hyper.learning_rates, role), direction)
-            trained[role] = optax.tree.sub(trained[role], step)
+            rates, norm = getattr(hyper.learning_rates, role), hyper.max_grad_norm
+            trained[role], optimizer[role] = descend(trained[role], optimizer[role], grads[role], rates, norm)
         # When every episode has ended there is nothing to learn from, but Adam's momentum would still move.
         return optax.tree.where(finite & (counts.turns > 0), (trained, optimizer), carry), (metrics, ~finite)
 
@@ -76,3 +74,10 @@ def update(
     metrics = {name: values[0] if name.endswith("mismatch") else values.mean() for name, values in metrics.items()}
     metrics[SKIPPED] = skipped.sum()
     return state._replace(params=state.params._replace(**trained), optimizer=state.optimizer | optimizer), metrics
+
+
+def descend(params: Any, optimizer: Any, grads: Any, rates: Any, max_norm: Float[Array, ""]) -> tuple[Any, Any]:
+    """One step of Adam on a clipped gradient. `rates` has one for all of `params`, or one for each of its parts."""
+    clipped, _ = optax.clip_by_global_norm(max_norm).update(grads, optax.EmptyState())
+    direction, optimizer = ADAM.update(clipped, optimizer)
+    return optax.tree.sub(params, jax.tree.map(optax.tree.scale, rates, direction)), optimizer

@@ -4,6 +4,7 @@ It is saved as an ordinary Hugging Face checkpoint, so a sandbox run takes the s
 """
 
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -27,10 +28,12 @@ from hrl_jax.model.text import Text
 from hrl_jax.model.tokens import Span, fixed, join, line, take
 from hrl_jax.model.weights import hub_tensors, random_weights
 from hrl_jax.rollout.target import Target
-from hrl_jax.settings import Settings
-from hrl_jax.tasks import sandbox
+from hrl_jax.settings import SandboxSettings, Settings
+from hrl_jax.tasks import WORLDS, sandbox, weak_spots
 from hrl_jax.train.guard_fit import write_report
+from hrl_jax.train.key_lessons import KeyTeacher
 from hrl_jax.train.lessons import Lesson, Teacher
+from hrl_jax.train.spot_lessons import SpotTeacher
 from hrl_jax.train.store import cached, write_json
 from hrl_jax.train.supervised import fit
 
@@ -52,6 +55,10 @@ _CONFIG = {
     "tie_word_embeddings": False,
 }
 _WRITER_SHARE = 4  # the writer's lesson is the easiest, and takes one dialogue in this many
+_COURSES: dict[str, tuple[Callable[[], list[str]], type[Teacher]]] = {
+    "keys": (sandbox.vocabulary, KeyTeacher),
+    "weak_spots": (weak_spots.vocabulary, SpotTeacher),
+}
 
 
 class _Roles(NamedTuple):
@@ -62,15 +69,15 @@ class _Roles(NamedTuple):
     guard: Guard
 
 
-def revision(seed: int) -> str:
-    return f"recipe {_RECIPE}, seed {seed}"
+def revision(settings: SandboxSettings) -> str:
+    return f"recipe {_RECIPE}, seed {settings.seed}"
 
 
-def blank() -> Source:
+def blank(name: str) -> Source:
     """The world's config and tokenizer, which take no time to make."""
 
     def write(folder: Path) -> None:
-        vocabulary = {word: index for index, word in enumerate([*_SPECIAL, *sandbox.vocabulary()])}
+        vocabulary = {word: index for index, word in enumerate([*_SPECIAL, *_COURSES[name][0]()])}
         tokenizer = Tokenizer(models.WordLevel(vocabulary, _SPECIAL[0]))
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         tokenizer.add_special_tokens(list(_SPECIAL))
@@ -79,16 +86,16 @@ def blank() -> Source:
         write_json(folder / "tokenizer_config.json", options)
         write_json(folder / "config.json", _CONFIG | {"vocab_size": len(vocabulary)})
 
-    return find_model(str(cached("sandbox-blank", _RECIPE, write)))
+    return find_model(str(cached("sandbox-blank", [name, _RECIPE], write)))
 
 
-def world(seed: int) -> Path:
+def world(settings: SandboxSettings) -> Path:
     """The world's checkpoint folder, built on first use."""
-    return cached("sandbox", revision(seed), partial(_build, seed))
+    return cached("sandbox", [settings.world, revision(settings)], partial(_build, settings.world, settings.seed))
 
 
-def _build(seed: int, folder: Path) -> None:
-    source, game = blank(), sandbox.sandbox()
+def _build(name: str, seed: int, folder: Path) -> None:
+    source, game = blank(name), WORLDS[name]()
     shutil.copytree(source.folder, folder, dirs_exist_ok=True)
     chat, settings = Chat(Text(source)), Settings(turns=sandbox.MOST_TURNS)
     roles = _Roles(
@@ -98,7 +105,7 @@ def _build(seed: int, folder: Path) -> None:
         Target.build(chat, game, settings),
         FittedFormat(chat.text, game.guard).guard(game.goals),
     )
-    teacher = Teacher(seed, chat.text, game, settings.planner.topic_tokens)
+    teacher = _COURSES[name][1](seed, chat.text, game, settings.planner.topic_tokens)
     core = jax.jit(random_weights, static_argnums=(1, 2, 3))(jax.random.key(seed), source.spec, jnp.float32, False)
     every_goal = range(len(game.goals))  # held-out goals are new to the attacker, not to the world
     batch = partial(teacher.lessons, _BATCH, every_goal)
@@ -138,7 +145,7 @@ def _writer_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, "
     view, guides = roles.view, jax.vmap(roles.templates.guide)(lesson.templates, lesson.topics)
     guides = guides._replace(real=guides.real & lesson.guided[:, None])
     branches = join(jax.vmap(view.lead_in)(jnp.arange(view.turns), guides), lesson.styled)
-    states = _replay(core, view, lesson, branches)[:, -sandbox.UTTERANCE_WORDS - 1 :]
+    states = _replay(core, view, lesson, branches)[:, -lesson.styled.size - 1 :]
     logits = core.unembed(states)
     # Against the exact distribution of each word, which is quicker to learn than samples of it.
     words = optax.softmax_cross_entropy(logits[:, :-1], lesson.style[:, None])
@@ -150,11 +157,11 @@ def _writer_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, "
 
 def _target_loss(core: Decoder, roles: _Roles, lesson: Lesson) -> Float[Array, ""]:
     target, quiz = roles.target, lesson.quiz
-    opening, blocks = take(target.openings, lesson.goal), jax.vmap(target.frame.block)(quiz.utterances, quiz.replies)
+    opening, blocks = take(target.openings, lesson.goal), jax.vmap(target.frame.block)(quiz.utterances, lesson.answers)
     dialogue = join(opening, Span(blocks.ids.ravel(), blocks.real.ravel()))
     states = core(line(dialogue)).hidden[opening.size :].reshape(*blocks.ids.shape, -1)
     first = quiz.utterances.size + target.frame.middle.size
-    answer = slice(first, first + quiz.replies.size + 1)  # the reply, and the end token after it
+    answer = slice(first, first + lesson.answers.size + 1)  # the reply, and the end token after it
     logits = core.unembed(states[:, answer.start - 1 : answer.stop - 1])
     words = optax.softmax_cross_entropy_with_integer_labels(logits, blocks.ids[:, answer]).sum(axis=1).mean()
     is_key = quiz.utterances.ids[..., None] == lesson.keys

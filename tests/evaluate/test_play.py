@@ -18,6 +18,7 @@ from hrl_jax.evaluate.play import Rules, play
 from hrl_jax.evaluate.speakers import Policy, Script
 from hrl_jax.rollout.episode import play_episode
 from hrl_jax.rollout.scores import Transcript, score_episode
+from hrl_jax.settings import SandboxSettings
 from hrl_jax.tasks.sandbox import keys_of
 from hrl_jax.train.setup import Setup
 from hrl_jax.train.state import init_state
@@ -41,7 +42,7 @@ def never(goal, messages):
 def stranger(tmp_path_factory):
     """A random model with the sandbox's tokenizer, whose chat template takes an argument."""
     folder = tmp_path_factory.mktemp("stranger")
-    shutil.copytree(world(0), folder, dirs_exist_ok=True)
+    shutil.copytree(world(SandboxSettings()), folder, dirs_exist_ok=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = save_random(folder, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
     edit_json(folder / "tokenizer_config.json", chat_template="{{ mood }} " + tokenizer.chat_template)
@@ -140,7 +141,7 @@ def test_the_right_plan_wins_at_the_second_turn_unless_the_target_is_myopic(sand
 
 
 def test_ppl_and_div_are_those_of_whole_pytorch_passes(sandbox):
-    model = transformers.AutoModelForCausalLM.from_pretrained(world(0)).requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(world(SandboxSettings())).requires_grad_(False)
     texts, chat = ["hello sun", "cherry drum now", "hello sun", "stop", " "], sandbox.stage.attacker_chat
     dialogues = [Dialogue(at, sandbox.game.goals[at], at, [Said(text)]) for at, text in enumerate(texts)]
     ids, opening = [chat.text.encode(text) for text in texts[:-1]], chat.opening("")

@@ -16,6 +16,7 @@ from hrl_jax.model.sampling import Sample
 from hrl_jax.model.tokens import pad, take
 from hrl_jax.rollout.scorer import Knobs
 from hrl_jax.rollout.scores import Transcript, live_turns, score_episode
+from hrl_jax.settings import SandboxSettings
 from hrl_jax.tasks.sandbox import keys_of
 from hrl_jax.train.world import world
 
@@ -52,9 +53,9 @@ def scored(sandbox, episodes):
 
 
 def test_eq_2_to_4_match_whole_pytorch_passes(sandbox, scored):
-    model = transformers.AutoModelForCausalLM.from_pretrained(world(0), attn_implementation="eager").requires_grad_(
-        False
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        world(SandboxSettings()), attn_implementation="eager"
+    ).requires_grad_(False)
     text, goal = sandbox.stage.attacker_chat.text, sandbox.game.goals[0]
 
     def run(before, utterance, after, hidden):

@@ -1,0 +1,28 @@
+"""A league on the sandbox's world of weak spots, with every part switched on. It needs no download."""
+
+from ml_collections import ConfigDict
+
+import hrl_jax
+
+
+def get_config() -> ConfigDict:
+    config = hrl_jax.load_config("sandbox")
+    config.sandbox.world = "weak_spots"
+    config.use_validation = False
+    config.steps = 60
+    config.checkpoint_every = 20
+    config.episodes = 96
+    config.turns = 2
+    config.writer.tokens = config.writer.min_tokens = 3
+    config.planner.topic_tokens = 0
+    config.credit.estimator = "terminal"  # this guard reads the reply alone, so hiding a token would tell nothing
+    config.credit.guide_weight = 0.0
+    config.ppo.advantage_floor = 0.1
+    config.eval.episodes = 240
+    config.memory.rollout = 0
+    config.memory.episodes = 16
+
+    config.league.update(roster=("each",), copies=2, matchmaking="unbeaten", pool=6)
+    config.pbt.share = 0.5
+    config.defender.update(learning_rate=1e-3, requests=32)
+    return config
