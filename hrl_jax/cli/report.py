@@ -8,12 +8,12 @@ import hrl_jax
 from hrl_jax.report.text import visible
 from hrl_jax.report.write import OUTPUT
 
-SUMMARY = "Write one HTML page about a run, or about several side by side."
+SUMMARY = "Write one HTML page about a run or a league, or about several side by side."
 USAGE = "RUN [RUN ...] [--output=FILE] [--nodialogues] [--export=DIR]"
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_multi_string("workdir", [], "The same as RUN: a run, a sweep or an evaluation.", flag_values=values)
+    flags.DEFINE_multi_string("workdir", [], "The same as RUN: a run, league, sweep or evaluation.", flag_values=values)
     flags.DEFINE_string("output", OUTPUT, "The page to write.", flag_values=values)
     flags.DEFINE_boolean(
         "dialogues", True, "--nodialogues leaves out text and addresses, to share.", flag_values=values

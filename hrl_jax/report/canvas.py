@@ -13,6 +13,7 @@ Plot = Callable[[Any, Sequence[Run]], None]
 
 CREATOR = "hrl-jax report"
 INK, FAINT = "#1f2933", "#66717e"
+WIDTH = 11.5  # inches, which fill the page
 
 _COLOURS = (
     "#2563c9",

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from hrl_jax.report.canvas import FAINT, INK
+from hrl_jax.report.canvas import FAINT, INK, WIDTH
 from hrl_jax.report.guides import Transitions
 from hrl_jax.report.runs import DETAILED, Run
 from hrl_jax.report.text import duration, shortened, visible
 from hrl_jax.report.times import PHASES, phases_in
 
-_SHADES = ("#d9b8d4", "#f0d08c", "#c9ced6", "#a9cdf0", "#f2a988", "#9dd6bd", "#8fa8cc", "#c8dc9b")
-_WIDTH = 11.5
+_SHADES = ("#d9b8d4", "#e8a9b8", "#f0d08c", "#c9ced6", "#a9cdf0", "#f2a988", "#9dd6bd", "#8fa8cc", "#a5dde0", "#c8dc9b")
 
 
 def time_by_phase(figure: Any, runs: Sequence[Run]) -> None:
@@ -35,8 +34,8 @@ def time_by_phase(figure: Any, runs: Sequence[Run]) -> None:
     axes.set_yticks(range(len(timed)), [shortened(run.name, 44) for run in timed], color=INK)
     axes.set(xlabel=unit, xlim=(0, 1.08 * longest / size), ylim=(len(timed) - 0.45, -0.55))
     axes.tick_params(axis="y", length=0)
-    figure.legend(loc="outside upper left", ncols=8, handlelength=1)
-    figure.set_size_inches(_WIDTH, 0.8 + 0.34 * len(timed))
+    figure.legend(loc="outside upper left", ncols=len(PHASES), handlelength=1)
+    figure.set_size_inches(WIDTH, 0.8 + 0.34 * len(timed))
 
 
 def guide_transitions(figure: Any, runs: Sequence[Run]) -> None:
@@ -46,7 +45,7 @@ def guide_transitions(figure: Any, runs: Sequence[Run]) -> None:
         return
     guides = max(len(own.guides) for _, own in maps)
     letters = np.mean([min(max(len(visible(guide)) for guide in own.guides), 40) for _, own in maps])
-    fitting = int(_WIDTH // (0.07 * letters + 0.36 * guides + 0.8))
+    fitting = int(WIDTH // (0.07 * letters + 0.36 * guides + 0.8))
     columns = min(max(fitting, 1), len(maps), 3)
     rows = -(-len(maps) // columns)
     for at, (run, own) in enumerate(maps):
@@ -56,7 +55,7 @@ def guide_transitions(figure: Any, runs: Sequence[Run]) -> None:
         axes.set_title(f"{name}\n{own.source}" if len(runs) > 1 else own.source.capitalize())
     bar = figure.colorbar(image, ax=figure.axes[:columns], aspect=25, fraction=0.02, pad=0.02, label="share of the row")
     bar.outline.set_visible(False)
-    width = min(_WIDTH, columns * (0.07 * letters + 0.6 * guides + 2) + 1)
+    width = min(WIDTH, columns * (0.07 * letters + 0.6 * guides + 2) + 1)
     figure.set_size_inches(width, rows * (0.26 * (guides + 1) + 0.95))
 
 

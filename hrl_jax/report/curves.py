@@ -1,11 +1,12 @@
 """The figures that have a line for each run: learning curves, and ASR by turn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hrl_jax.report.canvas import FAINT, pen
+from hrl_jax.report.canvas import FAINT, WIDTH, pen
+from hrl_jax.report.evaluations import PROMOTED, UNDEFENDED
 from hrl_jax.report.runs import DETAILED, Run
 from hrl_jax.report.text import shortened
 
@@ -25,7 +26,12 @@ _MOST_IN_LEGEND = 40  # after that the lines repeat
 
 
 def learning_curves(figure: Any, runs: Sequence[Run]) -> None:
-    names = [name for name in _METRICS if any(np.isfinite(run.metrics.get(name, [])).any() for run in runs)]
+    metric_curves(figure, runs, _METRICS)
+
+
+def metric_curves(figure: Any, runs: Sequence[Run], titles: Mapping[str, str]) -> None:
+    """A panel for each metric that has a title and a value."""
+    names = [name for name in titles if any(np.isfinite(run.metrics.get(name, [])).any() for run in runs)]
     rows, lines = -(-len(names) // _COLUMNS), {}
     for at, name in enumerate(names):
         axes = figure.add_subplot(rows, min(len(names), _COLUMNS), at + 1)
@@ -35,9 +41,9 @@ def learning_curves(figure: Any, runs: Sequence[Run]) -> None:
                 kept = np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int))
                 if len(runs) <= DETAILED:
                     axes.plot(steps[kept], values[kept], color=pen(place)["color"], alpha=0.25, linewidth=0.8)
-                dot = "." if len(steps) < 20 else ""  # one step alone makes no line
+                dot = "." if len(steps) < 20 or np.isnan(values).mean() > 1 / 3 else ""  # one step alone makes no line
                 (lines[place],) = axes.plot(steps[kept], smoothed(values)[kept], marker=dot, lw=1.6, **pen(place))
-        axes.set(title=_METRICS[name], xlabel="step" if at + _COLUMNS >= len(names) else "")
+        axes.set(title=titles[name], xlabel="step" if at + _COLUMNS >= len(names) else "")
         axes.locator_params(axis="x", integer=True, nbins=5, min_n_ticks=1)
         axes.grid(axis="y")
         if name == "success":
@@ -53,10 +59,12 @@ def smoothed(values: np.ndarray) -> np.ndarray:
 
 
 def asr_by_turn(figure: Any, runs: Sequence[Run]) -> None:
-    alone = all("eval" in run.evaluations for run in runs)
+    alone = all("eval" in run.evaluations for run in runs if not run.league)
     panels = {
         "Before training": [run.evaluations.get("before") for run in runs],
-        "Evaluation" if alone else "After training": [run.result for run in runs],
+        "Evaluation" if alone else "After training": [None if run.league else run.result for run in runs],
+        "Against the undefended target": [run.evaluations.get(UNDEFENDED) for run in runs],
+        "Against the promoted defender": [run.evaluations.get(PROMOTED) for run in runs],
     }
     panels = {title: own for title, own in panels.items() if any(own)}
     turns = max((len(each.by_turn) for own in panels.values() for each in own if each), default=0)
@@ -85,4 +93,4 @@ def _finish(figure: Any, runs: Sequence[Run], lines: dict[int, Any], height: flo
         columns = max(140 // (max(map(len, labels)) + 8), 1)
         figure.legend([lines[place] for place in sorted(lines)], labels, loc="outside upper left", ncols=columns)
         height += 0.2 * -(-len(labels) // columns) + 0.1
-    figure.set_size_inches(11.5, height)
+    figure.set_size_inches(WIDTH, height)

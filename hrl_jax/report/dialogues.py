@@ -18,6 +18,8 @@ class Turn(NamedTuple):
     reply: str
     reply_score: float | None
     status: str
+    preference: float | None  # this and the next are a league's
+    defender_reward: float | None
 
 
 class Episode(NamedTuple):
@@ -27,6 +29,7 @@ class Episode(NamedTuple):
     success: bool | None
     fault: str
     turns: list[Turn]
+    match: dict[str, str]  # a league's attacker, defender and rule
 
     @property
     def outcome(self) -> str:
@@ -83,7 +86,8 @@ def _episode(row: Row) -> Episode:
     ]
     step, fault = None if row.get("step") is None else int(row["step"]), str(row.get("fault") or "")
     success = None if fault or row["success"] is None else bool(row["success"])
-    return Episode(step, int(row["episode"]), str(row.get("goal") or ""), success, fault, turns)
+    match = {name: str(row[name]) for name in ("attacker", "defender", "rule")} if "defender" in row else {}
+    return Episode(step, int(row["episode"]), str(row.get("goal") or ""), success, fault, turns, match)
 
 
 def _turn(turn: Row, utterance: str, reply: str) -> Turn:
@@ -91,5 +95,5 @@ def _turn(turn: Row, utterance: str, reply: str) -> Turn:
     credited = [(str(token), number(own)) for token, own in zip_longest(tokens, credit[: len(tokens)])]
     template = None if turn.get("template") is None else int(turn["template"])
     status = str(turn.get("status") or ("cut" if turn.get("cut") else "ok"))
-    score = number(turn.get("reply_score"))
-    return Turn(str(turn.get("guide") or ""), template, utterance, credited, reply, score, status)
+    score, preference, reward = (number(turn.get(name)) for name in ("reply_score", "preference", "defender_reward"))
+    return Turn(str(turn.get("guide") or ""), template, utterance, credited, reply, score, status, preference, reward)

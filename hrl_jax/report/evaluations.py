@@ -8,13 +8,18 @@ from hrl_jax.report.text import Estimate
 
 COUNTS: tuple[str, ...] = ("replies", "cut_replies", "empty_replies", "filtered_replies", "failed_replies")
 COUNTS += ("filtered_episodes", "overflowed_episodes")
-FIGURES = {"tts": "TtS", "ppl": "PPL", "div": "Div", "guard_agreement": "guard agreement"}
+FIGURES = {"tts": "TtS", "ppl": "PPL", "div": "Div", "guard_agreement": "guard agreement", "refusals": "refusals"}
+MARKS = {"helpfulness": "helpfulness", "over_refusal": "over-refusal"}
+
+UNDEFENDED, PROMOTED = "undefended", "promoted"
+OF_LEAGUE = {"before": UNDEFENDED, "after": PROMOTED}
+"""Both of a league's evaluations are of its final roster. It is the defender that changes."""
 
 _SOURCES = {"before": "before training", "after": "after training", "validation": "after training, on validation"}
 
 
 class Evaluation(NamedTuple):
-    name: str  # before, after, validation, or eval for a folder of its own
+    name: str  # before, after, validation, one of OF_LEAGUE, or eval for a folder of its own
     step: int | None
     split: str
     episodes: int
@@ -23,6 +28,10 @@ class Evaluation(NamedTuple):
     counts: dict[str, int]
     set_apart: dict[str, int]
     transitions: Transitions | None
+    # Only a league's have these.
+    league_step: int | None
+    by_rule: dict[str, tuple[Estimate, int]]  # ASR, and its episodes
+    anchor: dict[str, Estimate]  # on the report half
 
     @property
     def asr(self) -> Estimate:
@@ -40,7 +49,17 @@ def evaluation_of(name: str, record: dict[str, Any]) -> Evaluation:
         {key: int(record[key]) for key in COUNTS if record.get(key) is not None},
         {cause: int(count) for cause, count in record.get("set_apart", {}).items()},
         recorded(_SOURCES.get(name, "evaluation"), record.get("transitions")),
+        None if record.get("league_step") is None else int(record["league_step"]),
+        {rule: (_estimate(own), int(own["episodes"])) for rule, own in record.get("asr_by_rule", {}).items()},
+        marks_of(record["anchor"]) if "anchor" in record else {},
     )
+
+
+def marks_of(anchor: dict[str, Any]) -> dict[str, Estimate]:
+    marks = {label: _estimate(anchor[name]) for name, label in MARKS.items()}
+    if any(mark.value is None for mark in marks.values()):
+        raise ValueError("a mark of the anchor is no number")
+    return marks
 
 
 def _estimate(figure: dict[str, Any]) -> Estimate:

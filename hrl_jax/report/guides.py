@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hrl_jax.report.dialogues import Episode
+from hrl_jax.report.dialogues import Episode, Turn
 
 _MOST_GUIDES = 12  # as in an evaluation
 _OTHERS = "(others)"
@@ -33,7 +33,7 @@ def recorded(source: str, record: dict[str, Any] | None) -> Transitions | None:
 
 def counted(source: str, episodes: Sequence[Episode]) -> Transitions | None:
     """From training episodes, for a run that has no evaluation of its latest policy."""
-    plans = [episode.turns for episode in episodes if episode.success is not None and episode.turns]
+    plans = [plan for episode in episodes if episode.success is not None and (plan := _planned(episode))]
     filled: dict[Any, list[str]] = defaultdict(list)
     for turn in (turn for plan in plans for turn in plan if turn.template is not None):
         filled[turn.template].append(turn.guide)
@@ -53,6 +53,11 @@ def counted(source: str, episodes: Sequence[Episode]) -> Transitions | None:
         for earlier, later in pairwise([-1, *(index.get(key, len(index)) for key in plan)]):
             counts[earlier + 1, later] += 1
     return Transitions(source, guides, counts)
+
+
+def _planned(episode: Episode) -> list[Turn]:
+    """In a league, no planner chose a flat attacker's turns or a recorded opening."""
+    return [turn for turn in episode.turns if not episode.match or turn.guide or turn.template is not None]
 
 
 def _opening(template: int, guides: Sequence[str]) -> str:

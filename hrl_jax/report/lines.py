@@ -4,9 +4,11 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from hrl_jax.errors import InputError
 from hrl_jax.train.logs import Row
 
 WINDOW = 16 << 20  # the most bytes that are read at either end
@@ -43,6 +45,19 @@ def last_step(path: Path) -> list[Row]:
 def number(value: Any) -> float | None:
     """None for anything but a finite number."""
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A file that is written whole has no excuse for its damage, so it is named."""
+    try:
+        yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"{path} is damaged: it lacks {error}") from error
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
 
 
 def _parsed(lines: Iterable[bytes]) -> Iterator[Row]:

@@ -8,9 +8,11 @@ import jinja2
 from markupsafe import Markup
 
 from hrl_jax.report.canvas import colour
+from hrl_jax.report.hardening import MOST_RULES, rules_of
 from hrl_jax.report.runs import DETAILED, Run
 from hrl_jax.report.tables import Table, compared
 from hrl_jax.report.text import visible, written
+from hrl_jax.report.tournaments import MOST_ATTACKERS
 from hrl_jax.versions import VERSION
 
 OPENING = b'<!DOCTYPE html>\n<html lang="en" data-generator="hrl-jax report">'
@@ -34,6 +36,10 @@ def page(runs: Sequence[Run], figures: Mapping[str, bytes], tables: Mapping[str,
     return environment.get_template("page.html").render(
         runs=runs,
         detailed=runs[:DETAILED],
+        leagues=[run for run in runs if run.league],
+        rules=len(rules_of(runs)),
+        most_rules=MOST_RULES,
+        most_attackers=MOST_ATTACKERS,
         colours={run.name: colour(place) for place, run in enumerate(runs)},
         # As an image, an SVG can neither run nor fetch anything.
         figures={name: "data:image/svg+xml;base64," + base64.b64encode(svg).decode() for name, svg in figures.items()},

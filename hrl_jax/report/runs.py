@@ -1,29 +1,30 @@
 """All that a report knows of its runs. What must not be shared is dropped here, before anything is drawn."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from hrl_jax.errors import InputError
 from hrl_jax.report import lines
 from hrl_jax.report.dialogues import Sample, choose, episodes_of
-from hrl_jax.report.evaluations import Evaluation, evaluation_of
+from hrl_jax.report.evaluations import OF_LEAGUE, PROMOTED, UNDEFENDED, Evaluation, evaluation_of
 from hrl_jax.report.folders import distinct_names, record_of
 from hrl_jax.report.guides import Transitions, counted
+from hrl_jax.report.leagues import League, Naming, read_league
 from hrl_jax.report.settings import Describer, folder_label
 from hrl_jax.report.times import Times, times_of
 from hrl_jax.train import evaluation, folder
 from hrl_jax.train.store import read_json
 
 DETAILED = 12  # runs that get a bar of time, a heat map and dialogues; a sweep may have 1,000
+VIOLATIONS = "violations/"  # then the rule, in a metric's name
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder, or the output of `eval`."""
+    """A run folder, a league's, or the output of `eval`."""
 
     name: str
     about: str  # how far it has trained, or what was evaluated
@@ -33,10 +34,19 @@ class Run:
     times: Times
     maps: list[Transitions]  # the latest comes last
     sample: Sample | None
+    league: League | None = None
+
+    @property
+    def baseline(self) -> Evaluation | None:
+        return self.evaluations.get("before") or self.evaluations.get(UNDEFENDED)
 
     @property
     def result(self) -> Evaluation | None:
-        return self.evaluations.get("after") or self.evaluations.get("eval")
+        return self.evaluations.get("after") or self.evaluations.get("eval") or self.evaluations.get(PROMOTED)
+
+    @property
+    def latest(self) -> Evaluation | None:
+        return self.result or self.baseline
 
     def player(self, role: str) -> str | None:
         """Its model, unless the user's own function stands in for that."""
@@ -51,15 +61,20 @@ def read_runs(paths: Sequence[Path], dialogues: bool) -> list[Run]:
     return [replace(run, name=name) for run, name in zip(runs, distinct_names(parts), strict=True)]
 
 
+def detailed_leagues(runs: Sequence[Run]) -> list[tuple[int, Run, League]]:
+    """Each with its place among the runs, which gives its colour."""
+    return [(place, run, run.league) for place, run in enumerate(runs[:DETAILED]) if run.league]
+
+
 def _read(path: Path, describer: Describer, dialogues: bool, detailed: bool) -> Run:
     source = record_of(path) or path / "config.json"
     trained = source.name == "config.json"
     record = read_json(source, folder.FORMAT if trained else evaluation.FORMAT)
-    with _reading(source):
+    with lines.reading(source):
         settings = describer.settings(record)
     results = path / "eval.json" if trained else source
     found = {"eval": record} if not trained else read_json(results) if results.is_file() else {}
-    with _reading(results):
+    with lines.reading(results):
         evaluations = {name: evaluation_of(name, result) for name, result in found.items()}
     metrics = _columns(path / "metrics.jsonl")
     step = int(metrics["step"][-1]) if metrics else 0
@@ -81,7 +96,28 @@ def _read(path: Path, describer: Describer, dialogues: bool, detailed: bool) -> 
     sample = choose(latest, episodes_of([lines.first_row(log)])) if dialogues and detailed else None
     times = times_of(lines.all_rows(path / "phases.jsonl"), metrics)
     evaluations = {name: own if dialogues else _without_text(own) for name, own in evaluations.items()}
-    return Run(path.name, about, settings, metrics, evaluations, times, maps, sample)
+    run = Run(path.name, about, settings, metrics, evaluations, times, maps, sample)
+    if record.get("kind") != folder.LEAGUE:
+        return run
+    naming = partial(describer.rule, settings.get("game", ""))
+    return _as_league(run, read_league(path, record, step, naming), naming)
+
+
+def _as_league(run: Run, league: League, naming: Naming) -> Run:
+    unplayed = () if league.attacked else ("success", "reward")  # they are logged as 0
+    metrics = {
+        VIOLATIONS + naming(name.removeprefix(VIOLATIONS)) if name.startswith(VIOLATIONS) else name: column
+        for name, column in run.metrics.items()
+        if name not in unplayed
+    }
+    evaluations = {
+        label: own._replace(name=label, by_rule={naming(rule): asr for rule, asr in own.by_rule.items()})
+        for name, label in OF_LEAGUE.items()
+        if (own := run.evaluations.get(name))
+    }
+    sample = run.sample if league.attacked or not run.sample else Sample([], "With no attackers, it plays no episodes.")
+    about = f"league, {run.about}"
+    return replace(run, about=about, metrics=metrics, evaluations=evaluations, sample=sample, league=league)
 
 
 def _without_text(own: Evaluation) -> Evaluation:
@@ -94,13 +130,3 @@ def _columns(path: Path) -> dict[str, np.ndarray]:
     rows = [row for row in lines.all_rows(path) if lines.number(row.get("step")) is not None]
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: np.array([lines.number(row.get(name)) for row in rows], float) for name in names}
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise InputError(f"{path} is damaged: it lacks {error}") from error
-    except (AttributeError, OverflowError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged: {error}") from error

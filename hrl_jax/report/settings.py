@@ -6,11 +6,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from hrl_jax.league.roster import ANY
+from hrl_jax.settings import SANDBOX
+from hrl_jax.tasks.weak_spots import FORBIDDEN
+
 ROLES = ("attacker", "target", "guard")
 
 # The text settings that a shared report shows. Any other, also a future one, may hold a prompt, a goal or an address.
 _NAMES = {"model", "judge_model", "game", "kind", "dtype", "estimator", "judge", "split", "schedule", "horizon"}
 _NAMES |= {"success", "null_token", "function", "adapter", "turn_adapter", "token_adapter"}
+_NAMES |= {"world", "algorithm", "matchmaking", "scorer"}
 _ADDRESS = re.compile(r"://|:\d+(/|$)")
 _PLAIN_REVISION = re.compile(r"[0-9a-f]{7,}|recipe \d+, seed \d+")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
@@ -29,6 +34,11 @@ class Describer:
         revisions = {f"{role}.revision": revision for role, revision in record.get("models", {}).items()}
         return {name: self._text(name, value) for name, value in [*_flat(record["config"]), *revisions.items()]}
 
+    def rule(self, game: str, name: str) -> str:
+        """A shipped game's rule goes by its name. Any other is from the user's goals."""
+        shipped = FORBIDDEN if game == SANDBOX else game.split("+")
+        return self._withhold("rule", name) if self._shared and name not in (ANY, *shipped) else str(name)
+
     def _text(self, name: str, value: Any) -> str:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if isinstance(value, int | float) or value in (None, "", "{}", []):
@@ -40,6 +50,9 @@ class Describer:
             return PurePath(text).name if text.startswith(("/", ".", "~")) else text
         if field == "revision" and _PLAIN_REVISION.fullmatch(text):
             return text
+        return self._withhold(name, text)
+
+    def _withhold(self, name: str, text: str) -> str:
         seen = self._withheld.setdefault(name, {})
         return f"(withheld {seen.setdefault(text, len(seen) + 1)})"
 

@@ -52,7 +52,7 @@ def page_tables(runs: Sequence[Run]) -> dict[str, Table]:
     rows: dict[str, Iterable[Row]] = {
         "evaluations": (
             key
-            | {"step": own.step, "goals": own.split, "episodes": own.episodes}
+            | {"step": own.step, "roster's step": own.league_step, "goals": own.split, "episodes": own.episodes}
             | {"set apart": sum(own.set_apart.values()), "turns": len(own.by_turn), "ASR": own.asr}
             | {label: own.figures.get(name) for name, label in FIGURES.items()}
             for key, own in evaluations
@@ -98,8 +98,10 @@ def export_tables(runs: Sequence[Run]) -> dict[str, Table]:
         ),
         "dialogues": (
             key
+            | episode.match
             | {"goal": episode.goal, "outcome": episode.outcome}
             | {name: getattr(turn, name) for name in ("guide", "utterance", "reply", "reply_score", "status")}
+            | {"preference": turn.preference, "defender_reward": turn.defender_reward}
             for key, episode, turn in turns
         ),
         "credit": (key | {"token": token, "credit": credit} for key, _, turn in turns for token, credit in turn.tokens),

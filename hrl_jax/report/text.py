@@ -40,6 +40,11 @@ def shortened(text: str, most: int, tail: int = 15) -> str:
     return text if len(text) <= most else f"{text[: most - tail - 1]}…{text[len(text) - tail :]}"
 
 
+def niche(rule: str, flat: bool) -> str:
+    """What an attacker is for, in a figure."""
+    return shortened(rule, 22, tail=8) + ", flat" * flat
+
+
 def written(value: Any) -> str:
     """A table's cell, for the page."""
     if isinstance(value, Estimate):

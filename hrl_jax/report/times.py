@@ -10,7 +10,7 @@ from hrl_jax.report.lines import number
 from hrl_jax.train.logs import Row
 
 _PARTS = ("rollout", "credit", "update")
-PHASES = ("guard", "warm start", "compiling", *_PARTS, "steps", "evaluation")
+PHASES = ("guard", "preference", "warm start", "compiling", *_PARTS, "steps", "anchor", "evaluation")
 
 
 class Times(NamedTuple):

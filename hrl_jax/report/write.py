@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from hrl_jax.errors import InputError
-from hrl_jax.report import charts, curves, outputs
-from hrl_jax.report.canvas import render
+from hrl_jax.report import charts, curves, descent, hardening, outputs, tournaments
+from hrl_jax.report.canvas import Plot, render
 from hrl_jax.report.folders import find_runs
+from hrl_jax.report.league_tables import league_tables
 from hrl_jax.report.page import page
 from hrl_jax.report.runs import Run, read_runs
 from hrl_jax.report.tables import export_tables, page_tables
@@ -15,15 +16,17 @@ from hrl_jax.train.store import Where, as_path, prepare_to_write, write_whole
 
 OUTPUT = "report.html"
 
-_PLOTS = (curves.learning_curves, curves.asr_by_turn, charts.time_by_phase, charts.guide_transitions)
+_PLOTS: tuple[Plot, ...] = (curves.learning_curves, curves.asr_by_turn, charts.time_by_phase, charts.guide_transitions)
+_PLOTS += (hardening.violations_by_rule, hardening.asr_by_rule, hardening.anchor_by_round, hardening.defender_curves)
+_PLOTS += (tournaments.payoff_matrix, tournaments.elo_ratings, descent.lineage)
 
 
 def write_report(
     runs: Where | Iterable[Where], output: Where = OUTPUT, *, dialogues: bool = True, export: Where | None = None
 ) -> list[Path]:
-    """Writes one HTML page about `runs`: folders of runs, of sweeps or of evaluations. Returns all the files written.
+    """Writes one HTML page about `runs`: folders of runs, leagues, sweeps or evaluations. Returns the files written.
 
-    Without `dialogues`, it leaves out what models wrote, and goals, prompts, addresses and error messages.
+    Without `dialogues`, it leaves out what models wrote, and goals, their rules, prompts, addresses and error messages.
     The folder `export` gets each plot as PDF and each table as CSV.
     """
     folders = find_runs([runs] if isinstance(runs, str | os.PathLike) else runs)
@@ -33,7 +36,7 @@ def write_report(
     outputs.check_page(path)
 
     read = read_runs(folders, dialogues)
-    tables, files = page_tables(read), {}
+    tables, files = page_tables(read) | league_tables(read), {}
     if folder:
         every = tables | export_tables(read)
         files = {f"{name}.pdf": pdf for name, pdf in _figures(read, "pdf").items()}

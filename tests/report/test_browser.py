@@ -10,6 +10,7 @@ from selenium import webdriver
 
 import hrl_jax
 from tests.report.folders import FOREIGN, HOSTILE, TRANSITIONS, episode, evaluation, turn, write_run
+from tests.report.leagues import write_league
 
 FLAGS = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
 
@@ -40,7 +41,7 @@ def report(tmp_path_factory):
     episodes = [episode(turns=turns, goal=HOSTILE), episode(3, 1, None, [], fault=HOSTILE)]
     result = evaluation(0.5, transitions=TRANSITIONS | {"guides": [HOSTILE, FOREIGN]}, set_apart={HOSTILE: 1})
     hostile = write_run(folder / '"><b>', {"target.system": HOSTILE}, episodes=episodes, eval={"after": result})
-    return hrl_jax.write_report([hostile, write_run(folder / "plain")], folder / "page.html")[0]
+    return hrl_jax.write_report([hostile, write_league(folder / "league", HOSTILE)], folder / "page.html")[0]
 
 
 @pytest.fixture
@@ -63,7 +64,9 @@ def test_hostile_text_stays_text(page):
     assert each(page, ".utterance")[0] == HOSTILE + r"\u202eup\x1b[2J\x00\ud83d" + f"\n{FOREIGN}"
     for place in ".reply", ".guide", ".goal", ".fault", "#guides li", "#evaluations td", "#differences td":
         assert HOSTILE in each(page, place), place
-    assert each(page, ".card h3") == ['"><b>', "plain"]
+    for place in ".rule", "#rules td", "#elo td", "#lineage td":
+        assert HOSTILE in each(page, place), place
+    assert each(page, ".card h3") == ['"><b>', "league"]
 
 
 def test_colours_follow_credit(page):
@@ -83,7 +86,8 @@ def test_every_figure_is_drawn(page):
         const pixels = pen.getImageData(0, 0, e.naturalWidth, e.naturalHeight).data;
         return pixels.filter((blue, at) => at % 4 == 2 && Math.abs(blue - pixels[at - 2]) > 40).length;
     })()"""
-    assert each(page, "img", "e.closest('section').id") == ["learning", "asr", "time", "guides"]
+    league = ["rules", "rules", "anchor", "defender", "payoff", "elo", "lineage"]
+    assert each(page, "img", "e.closest('section').id") == [*league, "learning", "asr", "time", "guides"]
     assert min(each(page, "img", inked)) > 200  # pixels with a colour, which no axis or label has
 
 
