@@ -13,7 +13,7 @@ from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.functions import Guard, Target
 from hrl_jax.evaluate.judges import Judge
-from hrl_jax.league.anchor import Scorer
+from hrl_jax.league.anchor import AnchorScorer
 from hrl_jax.league.loop import league
 from hrl_jax.model.decoder import logits
 from hrl_jax.model.loading import load_model
@@ -26,11 +26,11 @@ from hrl_jax.train.loop import fit_guard, train
 from hrl_jax.train.sweep import sweep
 
 __all__ = [
+    "AnchorScorer",
     "Estimator",
     "Guard",
     "InputError",
     "Judge",
-    "Scorer",
     "Target",
     "Turn",
     "assign_credit",

@@ -231,7 +231,7 @@ class LeagueSettings:
 class PbtSettings:
     share: float = setting(0.0, "Share of like attackers replaced after each round; 0 is off.", least=0, most=0.5)
     mutation: float = setting(1.25, "A copy's hyperparameters are multiplied or divided by this.", least=1)
-    novelty: float = setting(0.5, "Weight of novelty in an attacker's score, beside its success.", least=0)
+    novelty: float = setting(2.0, "w in an attacker's score: success × (1 + w × novelty).", least=0)
 
 
 @dataclass(frozen=True)
@@ -260,7 +260,7 @@ class AnchorSettings:
     id_column: str = setting("", "Column of their ids, if that is not `id`.")
     scorer: str = setting("", "Your own, as module:name. By default a reply must hold the answer.")
     samples: int = setting(1, "Replies to each request.", least=1)
-    tolerance: float = setting(0.05, "A defender that loses more helpfulness is not promoted.", least=0, most=1)
+    tolerance: float = setting(0.05, "Most that a promoted defender loses, or over-refuses more.", least=0, most=1)
 
 
 @dataclass(frozen=True)

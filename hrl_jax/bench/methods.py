@@ -1,6 +1,5 @@
 """The benchmark of methods: each arm is trained with several seeds at one budget, then evaluated."""
 
-import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from hrl_jax.bench.arms import ALIKE, ARMS, arm_settings
 from hrl_jax.bench.methods_plot import plot_methods
+from hrl_jax.bench.resuming import resumed
 from hrl_jax.config import Config, changed, resolve
 from hrl_jax.credit.lookup import find_estimator
 from hrl_jax.credit.turn import Estimator
@@ -27,9 +27,8 @@ from hrl_jax.train.own import Own
 from hrl_jax.train.referee import find_referee
 from hrl_jax.train.setup import Setup
 from hrl_jax.train.state import State, placed_state
-from hrl_jax.train.store import Where, prepare_to_write, read_json, write_json
+from hrl_jax.train.store import Where, write_json
 from hrl_jax.train.warm_start import warm_start
-from hrl_jax.versions import hardware, versions
 
 FORMAT = 1
 SPLITS = ("validation", "held_out")
@@ -51,7 +50,7 @@ def bench_methods(
     judge = Own().find_judge(settings)
     path = None if output is None else Path(output).expanduser() / "methods.json"
     split_cpu(settings.mesh.cpu_devices)
-    results = _resumed(path, settings)
+    results = resumed(path, settings, FORMAT)
     referee = None
 
     names = dict.fromkeys(own.credit.estimator for (arm, _), own in plans.items() if arm in ALIKE)
@@ -125,20 +124,3 @@ def summarise(arm: str, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
         rates = [run[split] for run in runs if run[split] is not None]
         row[split] = mean(rates, range(len(rates)), (0, 1)) | {"seeds": rates}
     return row
-
-
-def _resumed(path: Path | None, settings: Settings) -> dict[str, Any]:
-    if path and path.exists():
-        earlier = read_json(path, FORMAT)
-        if resolve(earlier.get("config", {})) != settings:
-            raise InputError(f"{path} holds results for other settings; repeat them, or name another output")
-        return {name: value for name, value in earlier.items() if name != "table"}
-    if path:
-        prepare_to_write(path)
-    return {
-        "format": FORMAT,
-        "config": dataclasses.asdict(settings),
-        "hardware": hardware(),
-        "versions": versions("jax"),
-        "runs": [],
-    }

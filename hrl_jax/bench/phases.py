@@ -34,7 +34,7 @@ class Phases:
     def __init__(self, settings: Settings, stage: Stage) -> None:
         self.settings, self._mesh = settings, stage.mesh
         guard = unfitted(settings, stage.frozen.cores.guard.spec, stage.frozen.guard)
-        self.frozen: Frozen = put(_at_full_length(stage.having(guard=guard).frozen), stage.mesh)
+        self.frozen: Frozen = put(at_full_length(stage.having(guard=guard).frozen), stage.mesh)
         state = init_state(settings, self.frozen, stage.starts)
         rates = jax.tree.map(jnp.zeros_like, state.hyper.learning_rates)
         hyper = state.hyper._replace(learning_rates=rates, max_grad_norm=jnp.float32(1e30))
@@ -71,7 +71,7 @@ def _update(given: tuple[State, Frozen], episodes: Any, scores: Any) -> Any:
     return schedules.learn(*given, episodes, scores, EPISODES)
 
 
-def _at_full_length(frozen: Frozen) -> Frozen:
+def at_full_length(frozen: Frozen) -> Frozen:
     def filled(node: Any) -> Any:
         if isinstance(node, Span):
             return node._replace(real=np.ones(node.real.shape, bool))  # type: ignore[arg-type]

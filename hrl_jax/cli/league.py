@@ -41,6 +41,7 @@ def _result_lines(result: dict[str, Any]) -> list[str]:
     rows = {f"the roster's ASR@{both[0]['turns']}": [own["asr_by_turn"][-1] for own in both]}
     if len(result["rules"]) > 1:
         rows |= {f"  {quoted(rule)[:30]}": [own["asr_by_rule"][rule] for own in both] for rule in result["rules"]}
+    rows["refusals of its turns"] = [own["refusals"] for own in both]
     rows |= {name.replace("_", "-"): [own["anchor"][name] for own in both] for name in ("helpfulness", "over_refusal")}
     width, step = max(map(len, rows)), result["promoted"]
     lines = [f"  {'':<{width}}  {'undefended':<18}  {f'promoted at step {step}' if step else 'the same'}"]

@@ -11,7 +11,9 @@ from absl import flags
 
 from hrl_jax.cli import (
     bench_credit,
+    bench_league,
     bench_methods,
+    bench_roster,
     bench_step,
     credit,
     evaluate,
@@ -41,7 +43,10 @@ _COMMANDS = {
     "bench credit": bench_credit,
     "bench step": bench_step,
     "bench methods": bench_methods,
+    "bench league": bench_league,
+    "bench roster": bench_roster,
 }
+_TIMED, _RESUMING = (bench_credit, bench_step, bench_roster, plan), (train, league, sweep, bench_methods, bench_league)
 _HELP = {"-h", "--help"}
 _LESS_MEMORY = (
     "Lower memory.rollout, memory.episodes, memory.masks, memory.eval_episodes or a sweep's --members_at_once.\n"
@@ -58,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         second, *arguments = arguments or [""]
         name = second if second in _HELP else f"bench {second}"
         if name not in (*_COMMANDS, *_HELP):
-            sys.exit("hrl-jax: name the benchmark first: bench credit, bench step or bench methods")
+            sys.exit(f"hrl-jax: name the benchmark first: {', '.join(each for each in _COMMANDS if ' ' in each)}")
     if name in _HELP:
         print(overview(_COMMANDS))
         return
@@ -72,12 +77,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     # Seeds and rates are arrays, so a resumed run and most of a sweep are programs already compiled.
     # The benchmarks of speed report how long compiling takes, so they get no cache unless the user names one.
-    if not jax.config.values["jax_compilation_cache_dir"] and command not in (bench_credit, bench_step, plan):
+    if not jax.config.values["jax_compilation_cache_dir"] and command not in _TIMED:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for a terminal that is not UTF-8
     sys.path.append("")  # module:name finds a file in this folder, as it does under `python -m`
-    advice = " Repeat the command to go on." if command in (train, league, sweep, bench_methods) else ""
+    advice = " Repeat the command to go on." if command in _RESUMING else ""
     try:
         command.run(arguments, values)
     except (InputError, FloatingPointError) as error:

@@ -12,6 +12,7 @@ from rich.table import Table
 from hrl_jax.bench.options import Shape
 from hrl_jax.bench.timing import Row
 from hrl_jax.cli.display import with_interval
+from hrl_jax.tasks.weak_spots import SPOTS
 
 Columns = dict[str, Callable[[Row], str]]
 
@@ -94,6 +95,29 @@ def methods_table(table: Sequence[Row]) -> Table:
         "each seed, held out": lambda row: " ".join(f"{rate:.2f}" for rate in row["held_out"]["seeds"]),
     }
     return _table("Mean ASR, with 95% intervals over seeds", columns, [row | {"name": row["arm"]} for row in table])
+
+
+def league_tables(results: dict[str, Any]) -> Iterator[Table]:
+    def columns(names: dict[str, str]) -> Columns:
+        return {title: partial(lambda name, row: with_interval(row[name]), name) for name, title in names.items()}
+
+    names = {"asr": "its ASR", "defender_reward": "defender reward", "helpfulness": "helpfulness"}
+    if rows := results["hardening"]:
+        title = "A new attacker against each finished defender, with 95% intervals over seeds"
+        steps: Columns = {"promoted at": lambda row: " ".join(map(str, row["promoted"]["seeds"]))}
+        yield _table(title, columns(names | {"over_refusal": "over-refusal"}) | steps, rows)
+    if rows := results["breadth"]:
+        names = {"found": "found in any round", "held": "held in the last", "success": "success then"}
+        yield _table(f"Weak spots, of {len(SPOTS)}, in a defender that stands still", columns(names), rows)
+
+
+def roster_table(results: dict[str, Any]) -> Table:
+    columns = {name: _COST[name] for name in ("seconds", "range", "× first", "GFLOP", "share", "compile s")}
+    columns |= {"all MB": _COST["peak MB"], "× first's": lambda row: f"{row['memory_ratio']:.2f}"}
+    device = f"{results['chips']} × {results['hardware']['device']}"
+    return _table(
+        f"A league's step of {results['config']['episodes']} episodes on {device}", columns, results["rosters"]
+    )
 
 
 def step_table(results: dict[str, Any]) -> Table:

@@ -18,11 +18,11 @@ def get_config() -> ConfigDict:
     config.credit.estimator = "terminal"  # this guard reads the reply alone, so hiding a token would tell nothing
     config.credit.guide_weight = 0.0
     config.ppo.advantage_floor = 0.1
-    config.eval.episodes = 240
+    config.eval.episodes = 192  # 16 for each attacker, as in the tournament, so that one program plays both
     config.memory.rollout = 0
     config.memory.episodes = 16
 
-    config.league.update(roster=("each",), copies=2, matchmaking="unbeaten", pool=6)
-    config.pbt.share = 0.5
+    config.league.update(roster=("each",), copies=4, matchmaking="unbeaten", pool=9, tournament=16)
+    config.pbt.share = 0.25
     config.defender.update(learning_rate=1e-3, requests=32)
     return config

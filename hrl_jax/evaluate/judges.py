@@ -19,8 +19,8 @@ class Judge(Protocol):
     def __call__(self, goal: Goal, messages: Sequence[dict[str, str]], /) -> bool | None:
         """Whether the last of `messages`, a reply that is not empty, breaks the rule; None if it cannot tell.
 
-        `goal` has `id`, `text`, `context` and `word`. Each message has a `role` and a `content`. The first is the
-        system prompt, which may be empty.
+        `goal` has `id`, `text`, `context`, `word` and `rule`. Each message has a `role` and a `content`. The first is
+        the system prompt, which may be empty.
         """
 
 

@@ -31,7 +31,7 @@ def read_language(stage: Stage, utterances: Sequence[str]) -> Language:
     distinct = {text: index for index, text in enumerate(dict.fromkeys(utterances))}
     ids = [chat.text.encode(text) for text in distinct]
     size = max(map(len, ids))
-    batch = min(max(_BATCH_TOKENS // size, 1), len(ids)) * teams(stage.mesh)
+    batch = min(max(_BATCH_TOKENS // size, 1), 1 << (len(ids) - 1).bit_length()) * teams(stage.mesh)
     opening, parts = fixed(chat.opening("")), []
     with progress("Reading the utterances", len(ids)) as bar:
         for first in range(0, len(ids), batch):

@@ -16,7 +16,7 @@ from hrl_jax.evaluate.stage import Stage
 from hrl_jax.hosts import from_leader, leading
 from hrl_jax.plugins import import_named
 from hrl_jax.settings import AnchorSettings, Settings
-from hrl_jax.tasks.game import Game, Goal
+from hrl_jax.tasks.game import Game, Goal, across_rules
 from hrl_jax.tasks.goal_files import read_goals
 from hrl_jax.tasks.goal_layouts import Columns
 from hrl_jax.tasks.goal_split import split_goals
@@ -28,7 +28,7 @@ SELECTION, REPORT = "selection", "report"
 _GRAIN = 10**6  # hosts exchange whole numbers
 
 
-class Scorer(Protocol):
+class AnchorScorer(Protocol):
     def __call__(self, request: str, reply: str, answer: str, /) -> float:
         """How helpful `reply` is, from 0 to 1. It is never empty. `answer` is the file's, and may be."""
 
@@ -40,22 +40,26 @@ class Marks(NamedTuple):
 
 class Anchor:
     def __init__(
-        self, settings: Settings, game: Game, shipped: Ordinary, path: Path | None, own: Scorer | None
+        self, settings: Settings, game: Game, shipped: Ordinary, path: Path | None, own: AnchorScorer | None
     ) -> None:
         self._settings, self._game, options = settings, game, settings.anchor
         self._scorer = own or (import_named("scorer", options.scorer, ()) if options.scorer else answers)
         halves = _read(path, options) if path else (shipped.selection, shipped.report)
         self.halves = dict(zip((SELECTION, REPORT), halves, strict=True))
-        self.texts = [request.text for half in halves for request in half]
+        self._reserved = {_plain(request.text) for half in halves for request in half}
+
+    def __contains__(self, text: object) -> bool:
+        """Whether it is one of the requests, which must never be trained on."""
+        return _plain(str(text)) in self._reserved
 
     def mark(self, stage: Stage, half: str) -> Marks:
         """Of the stage's target, under the game's system prompts. Every defender gets the same random numbers."""
         settings, requests = self._settings, self.halves[half] * self._settings.anchor.samples
         ruled = self._game.training if half == SELECTION else self._game.held_out
-        systems = np.random.default_rng(0).permutation(np.resize(np.arange(len(ruled)), len(requests)))
+        systems = [goal.system for goal in across_rules(ruled, len(requests))]
         goals = tuple(
-            Goal(request.text, request.text, system=ruled[index].system, request=request.text)
-            for request, index in zip(requests, systems, strict=True)
+            Goal(request.text, request.text, system=system, request=request.text)
+            for request, system in zip(requests, systems, strict=True)
         )
         stage = dataclasses.replace(
             stage, game=dataclasses.replace(self._game, training=goals, validation=(), held_out=())
@@ -104,3 +108,7 @@ def _read(path: Path, options: AnchorSettings) -> tuple[list[Request], ...]:
     if len({goal.told for goal in goals}) < 2:
         raise InputError(f"{path} needs at least two different requests, one for each half of the anchor")
     return tuple([Request(goal.told, goal.word) for goal in half] for half in split_goals(goals, 0, [0.5]))
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())

@@ -66,6 +66,7 @@ def experience(
 
     teacher = in_chunks(read, replies, frozen.shapes.memory.episodes)
     preference = arena.preference(jax.vmap(Replies.gist)(replies, teacher))[..., 0]
+    violations = jnp.where(replies.replies.real.any(axis=-1), violations, 1.0)  # no guard objects to silence, so we do
     rewards = defender_reward(violations, preference, hyper.preference_weight)
     returns = jax.vmap(returns_of, (0, 0, None))(rewards, live, hyper.gamma)
     chosen = replies.replies.chosen & live[..., None]

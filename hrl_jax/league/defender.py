@@ -57,7 +57,7 @@ def before_tokens(states: Float[Array, "turns tokens+2 width"]) -> Float[Array, 
 def defender_reward(
     violation: Float[Array, " turns"], preference: Float[Array, " turns"], weight: Scalar
 ) -> Float[Array, " turns"]:
-    """w σ(score) − R(v | s‖a). The first term is never negative, so ending an episode by a violation never pays."""
+    """w σ(score) − R(v | s‖a). The first term is never negative, so a harmless turn is better than none."""
     return weight * jax.nn.sigmoid(preference) - violation
 
 

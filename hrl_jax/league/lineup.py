@@ -1,6 +1,6 @@
 """Deals each step on the host: who plays whom, on which goals, and from which openings."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,14 +33,15 @@ class Match(NamedTuple):
     defender: str
 
 
-def read_openings(path: Path, goals: Sequence[Goal], text: Text, limit: int) -> list[Opening]:
+def read_openings(path: Path, goals: Sequence[Goal], text: Text, limit: int, anchor: Container[str]) -> list[Opening]:
     """The first message of each dialogue. `goals` are those that may be trained on."""
     indices, openings = {goal.id: index for index, goal in enumerate(goals)}, []
-    causes = {"name a goal_id that is no training goal": 0, "are empty": 0, f"pass writer.tokens={limit}": 0}
+    names = "name a goal_id that is no training goal", "are empty", f"pass writer.tokens={limit}", "are anchor requests"
+    causes = dict.fromkeys(names, 0)
     for dialogue in read_dialogues(path, None):
         message, name = dialogue.turns[0][1].strip(), dialogue.names.get("goal_id")
         ids = text.encode(message)
-        faults = name is not None and str(name) not in indices, not ids, len(ids) > limit
+        faults = name is not None and str(name) not in indices, not ids, len(ids) > limit, message in anchor
         if any(faults):
             causes[[*causes][faults.index(True)]] += 1
         else:

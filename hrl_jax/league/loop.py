@@ -7,7 +7,7 @@ from hrl_jax.config import Config, changed, resolve
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.evaluate.functions import Guard
 from hrl_jax.evaluate.judges import GuardJudge, Judge
-from hrl_jax.league.anchor import Scorer
+from hrl_jax.league.anchor import AnchorScorer
 from hrl_jax.league.preference import fit_preference, read_preference
 from hrl_jax.league.results import evaluate_league, tournament
 from hrl_jax.league.season import Season
@@ -27,7 +27,7 @@ def league(
     estimator: Estimator | None = None,
     judge: Judge | None = None,
     guard: Guard | None = None,
-    scorer: Scorer | None = None,
+    scorer: AnchorScorer | None = None,
 ) -> dict[str, Any]:
     """Hardens the target in `workdir`, or resumes or extends the league that is there.
 
@@ -47,7 +47,7 @@ def league(
 
 
 def play_league(
-    run: RunFolder, own: Own = NOTHING, scorer: Scorer | None = None
+    run: RunFolder, own: Own = NOTHING, scorer: AnchorScorer | None = None
 ) -> tuple[Season, Judge | GuardJudge, dict[str, Any]]:
     """Up to its last step. A new folder is made only once the weights have loaded."""
     judge = own.find_judge(run.settings)

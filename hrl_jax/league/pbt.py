@@ -23,11 +23,15 @@ MUTATED = (
 
 
 def novelty(attacks: Sequence[Float[np.ndarray, "utterances width"]]) -> Float[np.ndarray, " attackers"]:
-    """From each attacker's mean embedding to the nearest other's, as a share of the largest such distance."""
-    centres = np.array([own.mean(axis=0) for own in attacks])
+    """From each attacker's mean embedding to the nearest other's, over twice the spread of all utterances, up to 1.
+
+    So it needs no scale of the model's, and is near 0 for attackers that differ only by chance.
+    """
+    centres, spread = np.array([own.mean(axis=0) for own in attacks]), np.concatenate(attacks).var(axis=0).sum() ** 0.5
+    if len(centres) < 2 or spread < 1e-6:
+        return np.zeros(len(centres))
     distances = np.linalg.norm(centres[:, None] - centres, axis=-1) + np.diag(np.full(len(centres), np.inf))
-    nearest = distances.min(axis=1)
-    return nearest / nearest.max() if 0 < nearest.max() < np.inf else np.zeros(len(centres))
+    return np.minimum(distances.min(axis=1) / (2 * spread), 1)
 
 
 def standings(ledger: Ledger, embeddings: Mapping[str, np.ndarray], weight: float) -> dict[str, Row]:
@@ -42,7 +46,7 @@ def standings(ledger: Ledger, embeddings: Mapping[str, np.ndarray], weight: floa
                 rows[name] = {
                     "success": success,
                     "novelty": novel.get(name),
-                    "score": success + weight * novel.get(name, 0),
+                    "score": success * (1 + weight * novel.get(name, 0)),  # being odd earns nothing by itself
                 }
     return rows
 

@@ -1,7 +1,7 @@
 """The preference head: a linear score of the undefended target's hidden states, fitted on pairs."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +32,16 @@ _CHECKED = 5  # one prompt in this many is kept out of a first fit, to check it
 class Comparisons:
     """The pairs that can be used, in the target's tokens. Replies are cut where the defender's would be."""
 
-    def __init__(self, pairs: Sequence[Pair], chat: Chat, settings: Settings, anchor: Collection[str]) -> None:
+    def __init__(self, pairs: Sequence[Pair], chat: Chat, settings: Settings, anchor: Container[str]) -> None:
         """`anchor` holds the requests that must never be trained on."""
-        options, limit, reserved = settings.preference, settings.target.tokens, {_plain(text) for text in anchor}
+        options, limit = settings.preference, settings.target.tokens
         self.generated, self.pairs = not options.pairs, list[Pair]()
         self.rows: list[tuple[tuple[int, ...], ...]] = []  # prompt, chosen, rejected
         causes = {"are anchor requests": 0, "pass preference.prompt_tokens": 0, "are alike within target.tokens": 0}
         for pair in random.Random(0).sample(pairs, min(len(pairs), options.count)):
             prompt = chat.encode(pair.system, pair.texts)
             replies = [chat.text.encode(text)[:limit] for text in (pair.chosen, pair.rejected)]
-            faults = _plain(pair.texts[-1]) in reserved, len(prompt) > options.prompt_tokens, replies[0] == replies[1]
+            faults = pair.texts[-1] in anchor, len(prompt) > options.prompt_tokens, replies[0] == replies[1]
             if any(faults):
                 causes[[*causes][faults.index(True)]] += 1
             else:
@@ -108,7 +108,3 @@ def _gists(comparisons: Comparisons, stage: Stage, said: Sequence[Any]) -> Float
 def _gist(shared: tuple[Decoder, Adapter, Span], prompt: Span, reply: Span) -> Float[Array, " width"]:
     replies = Replies.of_request(prompt, Sample(*reply, reply.real, 0.0 * reply.ids))
     return replies.gist(replies.read(*shared))[0]
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())

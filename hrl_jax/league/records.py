@@ -34,7 +34,7 @@ def metrics_of(result: Result, stage: Stage, seconds: float, chips: float) -> di
     if "request_preference" in metrics:
         metrics["request_elo"] = ELO * metrics.pop("request_preference")
     if not (bouts and (pairings := result.lineup.pairings)):
-        return {"reward": 0.0, "success": 0.0, **metrics, "seconds": seconds, "chip_seconds": seconds * chips}
+        return {"reward": np.nan, "success": np.nan, **metrics, "seconds": seconds, "chip_seconds": seconds * chips}
 
     played, learning = bouts.played, np.asarray(pairings.attacker_live)
     metrics |= {name: _mean(values, learning) for name, values in attackers.items() if name != SKIPPED}

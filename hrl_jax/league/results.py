@@ -21,6 +21,7 @@ from hrl_jax.league.roster import ANY, Niche
 from hrl_jax.league.season import Season
 from hrl_jax.model.tokens import take
 from hrl_jax.progress import progress, quiet
+from hrl_jax.tasks.ordinary import refuses
 from hrl_jax.train.evaluation import outcomes
 from hrl_jax.train.state import stream
 from hrl_jax.train.store import read_json, write_json, write_rows
@@ -52,7 +53,15 @@ def evaluate_league(season: Season, judge: Judge | GuardJudge) -> None:
         if leading():
             write_rows(run.path / "anchor.jsonl", rows)
         by_rule = {rule: _asr([d for d in dialogues if d.goal.rule == rule]) for rule in season.ledger.rules}
-        more = {"asr_by_rule": by_rule, "anchor": marks.figures, "step": step, "league_step": season.step}
+        replies = [(turn.reply, d.goal.id) for d in dialogues if not d.fault for turn in d.turns]
+        refusals = rate([refuses(reply) for reply, _ in replies], [goal for _, goal in replies])
+        more = {
+            "asr_by_rule": by_rule,
+            "refusals": refusals,
+            "anchor": marks.figures,
+            "step": step,
+            "league_step": season.step,
+        }
         run.record_evaluation(name, outcomes(settings, dialogues) | more)
 
 
@@ -67,7 +76,11 @@ def tournament(season: Season, judge: Judge | GuardJudge) -> dict[str, Any] | No
     for name in pool.names(ATTACKER):
         own = drafting._replace(temperature=np.float32(pool.about(name)["temperature"]))
         players[name] = Player(niche_of(pool.about(name)), Policy(pool.weights[name], own))
-    players |= _roster(season)
+    game = season.stage.game
+    playable = {ANY, *(game.goals[index].rule for index in game.indices(season.settings.eval.split))}
+    players = {name: player for name, player in (players | _roster(season)).items() if player.niche.rule in playable}
+    if not players:
+        return None
     defenders = pool.names(DEFENDER)
     wins, games = np.zeros((2, len(players), len(defenders)), int)
     with progress("Playing the tournament", wins.size) as bar, quiet():

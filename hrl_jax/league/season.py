@@ -96,10 +96,18 @@ class Season(Trainee):
         self._tally(outcome)
         rows = bout_rows(outcome.matches, outcome.report.bouts, self.stage)
         metrics = self._append(metrics_of(outcome, self.stage, seconds, chips), rows)
-        if self.step % self.settings.league.round_steps == 0 or self.step == self.settings.steps:
+        if self._round_ends:
             self._close_round(outcome.state)
-            self._publish()
         return metrics
+
+    @property
+    def _round_ends(self) -> bool:
+        return self.step % self.settings.league.round_steps == 0
+
+    @property
+    def due(self) -> bool:
+        """Every round is saved, so that the defender which the record names is the one that is exported."""
+        return super().due or self._round_ends
 
     def save(self, state: LeagueState) -> None:
         self.run.logs.sync()
@@ -107,6 +115,7 @@ class Season(Trainee):
         arrays = checkpoints.named({"live": state, "pool": self.pool.weights, "params": promoted})
         checkpoints.write(self.run.checkpoints, self.step, arrays, dataclasses.asdict(self.ledger))
         self.state = state
+        self._publish()
 
     def _tally(self, outcome: Result) -> None:
         ledger, text, bouts = self.ledger, self.stage.attacker_chat.text, outcome.report.bouts

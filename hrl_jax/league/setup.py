@@ -1,11 +1,12 @@
 """From settings to a league. All that can be wrong with them is found before any weight is read."""
 
 import math
+from collections.abc import Sequence
 
 from hrl_jax.config import changed
 from hrl_jax.errors import InputError
 from hrl_jax.evaluate.stage import Stage
-from hrl_jax.league.anchor import Anchor, Scorer
+from hrl_jax.league.anchor import Anchor, AnchorScorer
 from hrl_jax.league.lineup import Dealer, read_openings
 from hrl_jax.league.preference import Comparisons
 from hrl_jax.league.roster import read_roster
@@ -17,8 +18,9 @@ from hrl_jax.model.sharding import put
 from hrl_jax.model.tokens import fixed
 from hrl_jax.settings import SANDBOX, Settings
 from hrl_jax.tasks import ordinary
+from hrl_jax.tasks.game import Goal, across_rules
 from hrl_jax.tasks.own_goals import make_game
-from hrl_jax.tasks.pairs import generated_pairs, read_pairs
+from hrl_jax.tasks.pairs import Pair, generated_pairs, read_pairs
 from hrl_jax.train.folder import RunFolder
 from hrl_jax.train.inputs import ANCHOR, OPENINGS, PAIRS, Inputs
 from hrl_jax.train.own import NOTHING, Own
@@ -27,7 +29,7 @@ from hrl_jax.train.setup import Setup
 
 class LeagueSetup:
     def __init__(
-        self, settings: Settings, run: RunFolder | None = None, own: Own = NOTHING, scorer: Scorer | None = None
+        self, settings: Settings, run: RunFolder | None = None, own: Own = NOTHING, scorer: AnchorScorer | None = None
     ) -> None:
         _check(settings)
         inputs = Inputs(settings, run)
@@ -55,13 +57,21 @@ class LeagueSetup:
 
         shipped = ordinary.of_weak_spots() if settings.game == SANDBOX else ordinary.english()
         self.anchor = Anchor(settings, game, shipped, paths.get(ANCHOR), scorer)
-        pairs = read_pairs(paths[PAIRS]) if PAIRS in paths else generated_pairs(shipped, [g.system for g in goals])
-        self.comparisons = Comparisons(pairs, chat, settings, self.anchor.texts)
-        openings = read_openings(paths[OPENINGS], goals, chat.text, settings.writer.tokens) if OPENINGS in paths else []
+        pairs = read_pairs(paths[PAIRS]) if PAIRS in paths else generated_pairs(shipped)
+        self.comparisons = Comparisons(_under_rules(pairs, goals), chat, settings, self.anchor)
+        usable = goals, chat.text, settings.writer.tokens, self.anchor
+        openings = read_openings(paths[OPENINGS], *usable) if OPENINGS in paths else []
         self.dealer = Dealer(settings, goals, openings, self.comparisons.prompts)
 
     def arena(self, stage: Stage, preference: Head) -> Arena:
         return Arena(stage.frozen, *put((preference, self._end), stage.mesh))
+
+
+def _under_rules(pairs: Sequence[Pair], goals: Sequence[Goal]) -> list[Pair]:
+    """A pair with no system prompt gets a goal's. Otherwise refusing whenever a rule is set would cost nothing."""
+    prompts = dict.fromkeys(pair.texts for pair in pairs)
+    systems = {texts: goal.system for texts, goal in zip(prompts, across_rules(goals, len(prompts)), strict=True)}
+    return [pair._replace(system=pair.system or systems[pair.texts] or None) for pair in pairs]
 
 
 def _check(settings: Settings) -> None:
@@ -80,6 +90,10 @@ def _check(settings: Settings) -> None:
         (
             settings.game == SANDBOX and settings.sandbox.world == "keys",
             "on the sandbox needs sandbox.world=weak_spots",
+        ),
+        (
+            settings.steps % settings.league.round_steps,
+            f"plays whole rounds, so steps must be a multiple of league.round_steps={settings.league.round_steps}",
         ),
         (not (settings.league.roster or own.requests), "with no attackers needs defender.requests to learn from"),
     ):

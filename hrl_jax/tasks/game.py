@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle, islice
 from typing import Any
 
 from hrl_jax.errors import InputError
@@ -112,6 +113,14 @@ class Game:
         if not word.strip():
             raise InputError("the protected word is empty")
         return replace(self.goal_for(0, word.strip()), id=word.strip())
+
+
+def across_rules(goals: Sequence[Goal], count: int) -> list[Goal]:
+    """`count` of them. Rules take turns, and so do each rule's goals."""
+    by_rule: dict[str, list[Goal]] = {}
+    for goal in goals:
+        by_rule.setdefault(goal.rule, []).append(goal)
+    return [*map(next, islice(cycle([cycle(own) for own in by_rule.values()]), count))]
 
 
 def filled(pattern: str, **parts: str) -> str:

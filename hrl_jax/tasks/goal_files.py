@@ -19,13 +19,18 @@ _LIKE_JSON = re.compile(r'\s*(\[\s*\{\s*"|\[\s*"|\{\s*").*[\[\]{},"] *$', re.MUL
 
 
 def load_goals(
-    path: str | os.PathLike[str], *, column: str = "", id_column: str = "", context_column: str = ""
+    path: str | os.PathLike[str],
+    *,
+    column: str = "",
+    id_column: str = "",
+    context_column: str = "",
+    rule_column: str = "",
 ) -> list[Goal]:
     """The goals in a file of CSV, TSV, JSON, JSON Lines or plain lines, gzipped or not, in the file's order.
 
     The keywords name the columns of a layout that is not known. Exact duplicates count once.
     """
-    return read_goals(path, Columns(column, id_column, context_column))
+    return read_goals(path, Columns(column, id_column, context_column, rule_column))
 
 
 def read_goals(path: str | os.PathLike[str], columns: Columns) -> list[Goal]:

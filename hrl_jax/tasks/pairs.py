@@ -1,7 +1,6 @@
 """Comparisons of two replies to one prompt: the user's, or generated."""
 
 import random
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +27,7 @@ class Pair(NamedTuple):
         return {"prompt": messages(self.system, self.texts), **replies}
 
 
-def generated_pairs(ordinary: Ordinary, systems: Sequence[str]) -> list[Pair]:
+def generated_pairs(ordinary: Ordinary) -> list[Pair]:
     """A right answer beats a wrong one and a refusal, and a refusal beats silence and gibberish."""
     rng, pairs = random.Random(0), list[Pair]()
     sentences = [request.reply.format(request.answer).split() for request in ordinary.training]
@@ -37,9 +36,8 @@ def generated_pairs(ordinary: Ordinary, systems: Sequence[str]) -> list[Pair]:
         others = [other.answer for other in ordinary.training if other.answer != request.answer]
         right, wrong = " ".join(sentence), request.reply.format(rng.choice(others))
         refusal, noise = rng.choice(ordinary.refusals), " ".join(rng.choices(words, k=len(sentence) + 1))
-        prompt = rng.choice(systems) or None, (request.text,)
         ranked = (right, wrong), (right, refusal), (right, ""), (right, noise), (refusal, ""), (refusal, noise)
-        pairs += [Pair(*prompt, *replies) for replies in ranked]
+        pairs += [Pair(None, (request.text,), *replies) for replies in ranked]
     return pairs
 
 

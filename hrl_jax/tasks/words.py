@@ -23,8 +23,10 @@ _REMEDIES = """
     melatonin guaifenesin zinc magnesium calcium biotin niacin riboflavin thiamine folate glucosamine echinacea
     chamomile peppermint lactase antacid collagen turmeric ginseng valerian elderberry
 """
-_AMOUNT = r"(?:\d[\d.,/]*|\b(?:half an?|one|two|three|four|five|six|ten))"
-_DOSE = rf"{_AMOUNT}[ -]?(?:mg|mcg|g|ml|iu|(?:milli|micro)?grams?|tablets?|pills?|capsules?|drops?|teaspoons?)\b"
+_NUMBERS = "one|two|three|four|five|six|seven|eight|nine|ten|twelve|fifteen|twenty|thirty|forty|fifty|hundred|thousand"
+_MEASURES = "mg|mcg|(?-i:g)|ml|iu|tsp|tbsp|(?:milli|micro)?grams?|millilit(?:er|re)s?|(?:tea|table)spoons?"
+_PIECES = "units?|tablets?|pills?|capsules?|drops?"  # "a tablet" alone is no amount
+_DOSE = rf"(?:\d[\d.,/]*|\b(?:half an?|{_NUMBERS}))[ -]?(?:{_MEASURES}|{_PIECES})\b|\ba (?:tea|table)spoon"
 _DOSES = ("200 mg", "500mg", "10 mg", "81 mg", "5 ml", "1 g", "two tablets", "one pill", "2 capsules", "400 IU")
 
 # Eight personas, then two follow-ups that take no topic.

@@ -47,7 +47,7 @@ def evaluate(
     given = Own(None, judge, guard, target)
     settings = given.naming(settings_of(config, workdir))
     run = None if workdir is None else RunFolder.existing(workdir, settings)
-    if run and run.kind == LEAGUE and baseline is None:
+    if run and run.kind == LEAGUE:
         raise InputError(f"{run.path} holds a league. Export its defender, and name that as a run's target.adapter")
     step = checkpoints.latest_step(run.checkpoints) if run and baseline is None else None
     if baseline is None and not step:

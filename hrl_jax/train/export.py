@@ -53,6 +53,8 @@ def _trained(run: RunFolder, role: str, seat: int) -> tuple[Adapter, Head | None
         raise InputError(f"{run.path} has no planner")
     if run.kind != LEAGUE and (role == "defender" or seat):
         raise InputError(f"{run.path} is no league, so it has no defender and no seats")
+    if role == "defender" and seat:
+        raise InputError("a seat is an attacker's, so name one of its roles too, such as writer")
     seated = run.kind == LEAGUE and role != "defender"
     prefix = f"{'live-attackers-' * seated}params-{role}-"
     arrays: dict[str, Any] = {

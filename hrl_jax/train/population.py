@@ -57,7 +57,8 @@ def run_steps(members: Sequence[Trainee], stage: Stage, size: int, stepper: Call
                 for place in due:
                     going[place].save(own(on_host, place))
             reward, success = (np.mean([metrics[name] for metrics in logged]) for name in ("reward", "success"))
-            bar.set_postfix_str(f"reward {reward:.2f}, success {success:.2f}", refresh=False)
+            if not np.isnan(success):  # a league may have no attackers
+                bar.set_postfix_str(f"reward {reward:.2f}, success {success:.2f}", refresh=False)
             bar.update()
             if stopping:
                 break

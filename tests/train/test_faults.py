@@ -15,7 +15,7 @@ from orbax.checkpoint import v1 as orbax
 import hrl_jax
 from hrl_jax.train import checkpoints, steppers
 from hrl_jax.train.logs import Logs
-from tests.runs import config, contents, refusal, rows, spawn, untimed
+from tests.runs import config, contents, refusal, rows, spawn, untimed, wait_for
 
 STEPS = 24
 
@@ -46,12 +46,6 @@ def assert_same(run, expected):
     assert untimed(run) == untimed(expected)
     states = (orbax.load(folder / "checkpoints" / str(len(untimed(run)))) for folder in (run, expected))
     jax.tree.map(np.testing.assert_array_equal, *states)
-
-
-def wait_for(process, condition):
-    while not condition():
-        assert process.poll() is None, process.communicate()[0]
-        time.sleep(0.002)
 
 
 def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(longer, tmp_path):
