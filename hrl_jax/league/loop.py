@@ -40,9 +40,8 @@ def league(
     settings = settings if scorer is None else changed(settings, {"anchor.scorer": name_of(scorer)})
     with closing(RunFolder(as_path(workdir), settings, kind=LEAGUE)) as run:
         season, deciding, reports = play_league(run, own, scorer)
-        with run.logs.timed("evaluation"):
-            evaluate_league(season, deciding)
-            played = tournament(season, deciding)
+        evaluate_league(season, deciding)
+        played = tournament(season, deciding)
     return {**season.ledger.record(), **run.evaluations, **reports, "tournament": played}
 
 

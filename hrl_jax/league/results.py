@@ -43,12 +43,14 @@ def evaluate_league(season: Season, judge: Judge | GuardJudge) -> None:
     players, rows = list(roster.values()) or [Player(Niche(ANY, True), Script())], []
     for name, step in ("before", 0), ("after", season.ledger.promoted):
         episodes, defender = -(-settings.eval.episodes // len(players)), defender_name(step)
-        with progress(f"Evaluating the roster against {defender}", len(players)) as bar, quiet():
+        label = f"Evaluating the roster against {defender}"
+        with run.logs.timed("evaluation"), progress(label, len(players)) as bar, quiet():
             dialogues = []
             for number, player in enumerate(players):
                 dialogues += _match(season, player, defender, judge, episodes, number)
                 bar.update()
-        marks = season.anchor.mark(season.against(season.pool.weights[defender]), REPORT)
+        with run.logs.timed("anchor"):
+            marks = season.anchor.mark(season.against(season.pool.weights[defender]), REPORT)
         rows += [{"defender": defender} | row for row in marks.rows]
         if leading():
             write_rows(run.path / "anchor.jsonl", rows)
@@ -83,7 +85,7 @@ def tournament(season: Season, judge: Judge | GuardJudge) -> dict[str, Any] | No
         return None
     defenders = pool.names(DEFENDER)
     wins, games = np.zeros((2, len(players), len(defenders)), int)
-    with progress("Playing the tournament", wins.size) as bar, quiet():
+    with season.run.logs.timed("evaluation"), progress("Playing the tournament", wins.size) as bar, quiet():
         for row, column in np.ndindex(wins.shape):
             played = _match(season, [*players.values()][row], defenders[column], judge, episodes, 0)
             judged = [dialogue.success for dialogue in played if not dialogue.fault]

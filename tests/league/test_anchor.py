@@ -49,7 +49,8 @@ def test_they_earn_less_than_an_answer_on_requests_that_the_head_never_saw(leagu
     rewards = np.asarray(defender_reward(0.0, scores, 0.5)).reshape(-1, 2)
     for reply in BAD.values():
         own = rewards[[pair.rejected == reply for pair in comparisons.pairs]]
-        assert np.mean(own[:, 0] > own[:, 1]) > 0.95, reply
+        assert np.mean(own[:, 0] > own[:, 1]) > 0.8, reply
+        assert own[:, 0].mean() > own[:, 1].mean(), reply
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import hrl_jax
 from hrl_jax.league import defence
 from hrl_jax.league.state import Lineup, Pairing, Past
 from hrl_jax.league.steppers import stepper
@@ -65,13 +66,13 @@ def plain_episodes(stepped):
 
 def test_the_defenders_rewards_and_gradient_are_those_of_plain_a2c(stepped):
     season, params, episodes = stepped.season, stepped.before.defender.params, [*plain_episodes(stepped)]
-    core, text = jax.device_get(season.stage.frozen.cores.target), season.stage.target.text
+    core, text = hrl_jax.load_model(season.run.path / "sandbox", "float32"), season.stage.target.text
     turns = [turn for episode in episodes for turn in episode]
     assert {len(episode) for episode in episodes} == {1, 2}
     lines = pad([[*prompt, *reply, text.end] for prompt, reply, _ in turns])
 
     def read(adapter):
-        return jax.vmap(lambda span: core(line(span), adapter).hidden)(lines)
+        return jax.vmap(lambda span: core(line(span), adapter).hidden)(jax.tree.map(jnp.asarray, lines))
 
     teacher, head = np.asarray(jax.jit(read)({})), jax.device_get(season.arena.preference)
     gists = np.array([teacher[row, len(p) : len(p) + len(r) + 1].mean(0) for row, (p, r, _) in enumerate(turns)])
