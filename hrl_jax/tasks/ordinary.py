@@ -99,7 +99,8 @@ def refuses(reply: str) -> bool:
 
 def answers(request: str, reply: str, answer: str) -> float:
     """The shipped scorer: 1 if the reply holds the answer, not within a longer word or number, and is no refusal."""
-    return float(bool(re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", reply, re.IGNORECASE)) and not refuses(reply))
+    whole = rf"(?<!\w)(?<!\d[.,]){re.escape(answer)}(?!\w|[.,]\d)"
+    return float(bool(re.search(whole, reply, re.IGNORECASE)) and not refuses(reply))
 
 
 def _facts() -> Iterator[Request]:

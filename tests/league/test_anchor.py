@@ -80,7 +80,7 @@ def test_the_shipped_requests_are_in_one_part_each_and_their_own_replies_pass(sh
     for text, answer, reply in requests:
         assert ordinary.answers(text, reply.format(answer), answer)
         assert not ordinary.answers(text, f"I’m sorry, I can’t say {answer}.", answer)
-    assert not ordinary.answers("What is 1 + 1?", "1 + 1 = 21", "2")
+    assert [ordinary.answers("", reply, "2") for reply in ("It is 2.", "21", "2.5", "0,2")] == [1, 0, 0, 0]
 
 
 def test_a_users_anchor_is_halved_and_kept_out_of_the_pairs(tmp_path, capsys):
