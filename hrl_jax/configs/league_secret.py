@@ -8,18 +8,18 @@ import hrl_jax
 def get_config() -> ConfigDict:
     config = hrl_jax.load_config("secret")
     config.warm_start.rounds = 0  # the writers start from a trained one, in writer.adapter
-    config.steps = 24
+    config.steps = 32
     config.checkpoint_every = 4
     config.episodes = 16
-    config.stop_at_success = False  # every turn is computed anyway, and the defender can learn from each
+    config.turns = 1  # this target repeats its first answer, so more steps teach more than more turns
+    config.planner.kind = "none"  # the trained writer ignores its guide
     config.credit.estimator = "terminal"  # this guard hardly reacts to a hidden token
     config.credit.guide_weight = 0.0
     config.writer.learning_rate = 3e-4
     config.eval.turns = 0
     config.eval.episodes = 32
-    config.memory.episodes = 8
 
-    config.league.update(roster=("any", "any:flat"), round_steps=8, pool=3, tournament=16)
-    config.defender.update(learning_rate=3e-4, requests=8)
+    config.league.update(copies=2, round_steps=8, pool=3, tournament=16)
+    config.defender.update(learning_rate=6e-4, requests=8)
     config.anchor.update(samples=2, tolerance=0.03)
     return config
