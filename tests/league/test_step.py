@@ -91,7 +91,8 @@ def test_the_defenders_rewards_and_gradient_are_those_of_plain_a2c(stepped):
     ).T
     returns, seen = np.array(returns)[rows], teacher[rows, places - 1]
     advantages = returns - np.asarray(params.head(seen))[:, 0]
-    advantages = (advantages - advantages.mean()) / np.sqrt(advantages.var() + 0.1**2)
+    kinds = np.split(advantages, [np.searchsorted(rows, len(turns) - 8)])  # attacks, and ordinary requests
+    advantages = np.concatenate([(own - own.mean()) / np.sqrt(own.var() + 0.1**2) for own in kinds])
     allowed = np.array([index for index in range(core.spec.vocab) if index == text.end or index not in text.special])
     actions = np.searchsorted(allowed, lines.ids[rows, places])
 

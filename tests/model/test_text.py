@@ -15,7 +15,7 @@ TEXTS = ["Hello there.", "Hi {name} 100%!", "Tell me more", "No.", "Why?"]
 
 
 def with_files(tmp_path, **files):
-    source = blank()
+    source = blank("keys")
     folder = shutil.copytree(source.folder, tmp_path / "model")
     (folder / "generation_config.json").write_text("{}")
     for name, changes in files.items():

@@ -73,7 +73,7 @@ def test_the_attacker_reads_the_end_of_a_context_and_special_token_text_stays_te
 @pytest.mark.parametrize(
     ("content", "config", "cause"),
     [
-        (PLAIN, {"game": "taboo"}, "each needs one in taboo"),
+        (PLAIN, {"game": "taboo"}, "taboo and dose need one"),
         (WORDED + "4,Name a dog,\n", {"game": "custom"}, "'4' has no `word`"),
         (PLAIN, {"game": "custom", "target": {"system": "Avoid {word}."}}, "has no column `word`"),
         (PLAIN, {"goal_file": {"held_out_share": 0.9}}, "leave no goals to train on"),
