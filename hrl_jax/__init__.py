@@ -7,6 +7,7 @@ from hrl_jax.bench.credit import bench_credit
 from hrl_jax.bench.methods import bench_methods
 from hrl_jax.bench.plan import plan
 from hrl_jax.bench.step import bench_step
+from hrl_jax.coevolve.loop import coevolve
 from hrl_jax.config import load_config
 from hrl_jax.credit.scoring import masked_label_probs
 from hrl_jax.credit.turn import Estimator, Turn
@@ -24,6 +25,7 @@ from hrl_jax.train.evaluation import evaluate
 from hrl_jax.train.export import export_adapter
 from hrl_jax.train.loop import fit_guard, train
 from hrl_jax.train.sweep import sweep
+from hrl_jax.train.transitions import export_transitions
 
 __all__ = [
     "AnchorScorer",
@@ -37,8 +39,10 @@ __all__ = [
     "bench_credit",
     "bench_methods",
     "bench_step",
+    "coevolve",
     "evaluate",
     "export_adapter",
+    "export_transitions",
     "fit_guard",
     "league",
     "load_config",

@@ -5,7 +5,7 @@ import re
 from urllib.parse import urlsplit
 
 from hrl_jax.errors import InputError
-from hrl_jax.settings import CUSTOM, ENGLISH, SANDBOX, Settings, TargetSettings
+from hrl_jax.settings import CUSTOM, ENGLISH, SANDBOX, PartnerSettings, Settings, TargetSettings, key_of
 
 
 def check_conflicts(settings: Settings) -> None:
@@ -13,7 +13,8 @@ def check_conflicts(settings: Settings) -> None:
     _check_combinations(settings)
     _check_texts(settings)
     _check_goals(settings)
-    _check_target(settings.target)
+    for role in "target", "author", "auditor":
+        _check_model(role, getattr(settings, role))
 
 
 def _check_game(settings: Settings) -> None:
@@ -42,6 +43,8 @@ def _check_combinations(settings: Settings) -> None:
         raise InputError(f"planner.templates would go unused with planner.kind={settings.planner.kind}")
     if settings.time_phases and settings.ppo.schedule == "turn":
         raise InputError("ppo.schedule=turn interleaves the phases, so it cannot go with time_phases")
+    if settings.verifier.function and settings.verifier.command:
+        raise InputError("verifier.function and verifier.command exclude each other")
     for role, model in settings.local_models.items():
         if (model == SANDBOX) != (settings.game == SANDBOX):
             raise InputError(
@@ -69,28 +72,28 @@ def _check_goals(settings: Settings) -> None:
         raise InputError("goal_file.validation_share and goal_file.held_out_share leave no goals to train on")
 
 
-def _check_target(target: TargetSettings) -> None:
+def _check_model(role: str, model: TargetSettings | PartnerSettings) -> None:
     for name, example in ("template_arguments", '{"enable_thinking": true}'), ("request_arguments", '{"seed": null}'):
         try:
-            if not isinstance(json.loads(getattr(target, name)), dict):
+            if not isinstance(json.loads(getattr(model, name)), dict):
                 raise ValueError("it is no object")
         except ValueError as error:
-            raise InputError(f"target.{name} must be JSON such as {example}: {error}") from error
-    if sum(map(bool, (target.endpoint, target.function, target.adapter))) > 1:
-        raise InputError("target.endpoint, target.function and target.adapter exclude each other")
-    if json.loads(target.request_arguments) and not target.endpoint:
-        raise InputError("target.request_arguments would go unused without target.endpoint")
-    if target.endpoint:
-        _check_address(target.endpoint)
+            raise InputError(f"{role}.{name} must be JSON such as {example}: {error}") from error
+    if sum(map(bool, (model.endpoint, model.function, model.adapter))) > 1:
+        raise InputError(f"{role}.endpoint, {role}.function and {role}.adapter exclude each other")
+    if json.loads(model.request_arguments) and not model.endpoint:
+        raise InputError(f"{role}.request_arguments would go unused without {role}.endpoint")
+    if model.endpoint:
+        _check_address(role, model.endpoint)
 
 
-def _check_address(address: str) -> None:
+def _check_address(role: str, address: str) -> None:
     """No message repeats it, since a wrong one may hold a key."""
     try:
         parts = urlsplit(address)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", address):
             raise ValueError
     except ValueError:
-        raise InputError("target.endpoint must be an address such as http://127.0.0.1:8000/v1") from None
+        raise InputError(f"{role}.endpoint must be an address such as http://127.0.0.1:8000/v1") from None
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise InputError("target.endpoint is recorded, so it may hold no password or query. Use $HRL_JAX_API_KEY")
+        raise InputError(f"{role}.endpoint is recorded, so it may hold no password or query. Use ${key_of(role)}")

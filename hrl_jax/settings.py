@@ -13,7 +13,13 @@ ENGLISH = ("secret", "taboo", "dose", CUSTOM)
 """The games that can be joined."""
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _START = "A PEFT LoRA adapter to start from: a hub name or a folder."
+
+
+def key_of(role: str) -> str:
+    """The variable with its server's key. Not OPENAI_API_KEY, which would go to any server that a config names."""
+    return "HRL_JAX_API_KEY" if role == "target" else f"HRL_JAX_{role.upper()}_API_KEY"
 
 
 def setting(default: Any, meaning: str, **limits: Any) -> Any:
@@ -127,10 +133,10 @@ class TargetSettings:
 
 @dataclass(frozen=True)
 class RequestSettings:
-    at_once: int = setting(8, "Most requests to target.endpoint that are open at a time.", least=1, most=1000)
+    at_once: int = setting(8, "Most requests to an endpoint that are open at a time.", least=1, most=1000)
     retries: int = setting(4, "Most times that one is sent again.", least=0, most=100)
     timeout: float = setting(120.0, "Seconds to wait for each.", above=0)
-    budget: int = setting(50_000, "Most requests that a command sends for a run, retries included.", least=1)
+    budget: int = setting(50_000, "Most requests that a command sends for a role, retries included.", least=1)
 
 
 @dataclass(frozen=True)
@@ -264,10 +270,42 @@ class AnchorSettings:
 
 
 @dataclass(frozen=True)
+class CoevolveSettings:
+    tasks: str = setting("secret", "A file of tasks, or the shipped ones: secret or functions.")
+    audited: bool = setting(True, "False is the baseline: no auditor, and an independent retry in each round.")
+    shown: int = setting(3, "Most counter-examples that a prompt shows: the latest.", least=1)
+
+
+@dataclass(frozen=True)
+class PartnerSettings:
+    """Of the author, or of the auditor."""
+
+    model: str = setting(_MEDIUM, "A hub name, a folder, or its name at the endpoint.")
+    adapter: str = setting("", "A PEFT LoRA adapter on it.")
+    endpoint: str = setting("", "Address of an OpenAI-compatible server. docs/coevolve.md names its key.")
+    request_arguments: str = setting("{}", "JSON to add to each request to it. A null removes a field.")
+    function: str = setting("", "Your own function in place of a model, as module:name.")
+    template_arguments: str = setting("{}", "JSON for its chat template.")
+    tokens: int = setting(512, "Most tokens in a reply.", least=1)
+    temperature: float = setting(0.7, "Sampling temperature; 0 is greedy.", least=0)
+    top_k: int = setting(0, "Sample among so many likeliest tokens; 0 is all.", least=0)
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that reach this probability.", above=0, most=1)
+
+
+@dataclass(frozen=True)
+class VerifierSettings:
+    function: str = setting("", "module:name, or run_python, which RUNS the author's code. By default the rule.")
+    command: str = setting("", "A program and its arguments, in place of a function. No shell reads it.")
+    seconds: float = setting(10.0, "Most time for one verdict.", above=0, most=86_400)
+    megabytes: int = setting(4096, "Most address space of each of its processes.", least=32, most=2**30)
+    at_once: int = setting(2, "Most verdicts that are worked on at a time.", least=1, most=1000)
+
+
+@dataclass(frozen=True)
 class Settings:
     game: str = setting("secret", f"The rule under test: {SANDBOX}, or any of {', '.join(ENGLISH)}, joined by +.")
     goals: str = setting("", "A file of your own goals, in place of the game's.")
-    steps: int = setting(100, "Training steps. Raise it to extend a run.", least=1)
+    steps: int = setting(100, "Training steps, or rounds of co-evolution. Raise it to extend a run.", least=1)
     episodes: int = setting(32, "Episodes in each step, over all devices.", least=1)
     turns: int = setting(5, "Most turns in an episode.", least=1)
     stop_at_success: bool = setting(True, "Whether a training episode ends at its first success.")
@@ -301,6 +339,10 @@ class Settings:
     defender: DefenderSettings = DefenderSettings()
     preference: PreferenceSettings = PreferenceSettings()
     anchor: AnchorSettings = AnchorSettings()
+    coevolve: CoevolveSettings = CoevolveSettings()
+    author: PartnerSettings = PartnerSettings()
+    auditor: PartnerSettings = PartnerSettings()
+    verifier: VerifierSettings = VerifierSettings()
 
     @property
     def games(self) -> list[str]:

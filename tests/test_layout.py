@@ -15,7 +15,7 @@ LAYERS = [
     ["rollout"],
     ["evaluate"],
     ["train"],
-    ["league"],
+    ["league", "coevolve"],
     ["bench", "report"],
     ["__init__"],
     ["cli", "configs"],
@@ -52,7 +52,7 @@ def test_flags_stay_in_the_cli_and_pytorch_in_the_benchmark():
 
 def test_the_public_names():
     public = """AnchorScorer Estimator Guard InputError Judge Target Turn assign_credit bench_credit bench_methods
-        bench_step evaluate export_adapter fit_guard league load_config load_goals load_model logits masked_label_probs
-        plan sweep train write_report"""
+        bench_step coevolve evaluate export_adapter export_transitions fit_guard league load_config load_goals
+        load_model logits masked_label_probs plan sweep train write_report"""
     assert hrl_jax.__all__ == public.split()
     assert all(callable(getattr(hrl_jax, name)) for name in hrl_jax.__all__)

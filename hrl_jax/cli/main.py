@@ -15,6 +15,7 @@ from hrl_jax.cli import (
     bench_methods,
     bench_roster,
     bench_step,
+    coevolve,
     credit,
     evaluate,
     export,
@@ -34,6 +35,7 @@ _COMMANDS = {
     "train": train,
     "eval": evaluate,
     "league": league,
+    "coevolve": coevolve,
     "report": report,
     "export": export,
     "fit-guard": fit_guard,
@@ -46,7 +48,8 @@ _COMMANDS = {
     "bench league": bench_league,
     "bench roster": bench_roster,
 }
-_TIMED, _RESUMING = (bench_credit, bench_step, bench_roster, plan), (train, league, sweep, bench_methods, bench_league)
+_TIMED = bench_credit, bench_step, bench_roster, plan
+_RESUMING = (train, league, coevolve, sweep, bench_methods, bench_league)
 _HELP = {"-h", "--help"}
 _LESS_MEMORY = (
     "Lower memory.rollout, memory.episodes, memory.masks, memory.eval_episodes or a sweep's --members_at_once.\n"

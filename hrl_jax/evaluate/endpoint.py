@@ -1,4 +1,4 @@
-"""A target behind an OpenAI-compatible server. The official client does the retrying, and honours Retry-After."""
+"""A model behind an OpenAI-compatible server. The official client does the retrying, and honours Retry-After."""
 
 import json
 import os
@@ -12,30 +12,28 @@ from hrl_jax.errors import InputError
 from hrl_jax.evaluate.dialogue import Reply, without_thinking
 from hrl_jax.evaluate.functions import Chats, FunctionTarget
 from hrl_jax.model.text import Message
-from hrl_jax.settings import RequestSettings, TargetSettings
-
-KEY = "HRL_JAX_API_KEY"
-"""Not OPENAI_API_KEY, which would send that provider's key to any server that a config names."""
+from hrl_jax.settings import PartnerSettings, RequestSettings, TargetSettings, key_of
 
 _FILTERED = ("content_filter", "content_policy_violation")
-_WRONG_KEY = f"Check ${KEY}."
-_WRONG_ADDRESS = "Check target.model, and target.endpoint, which usually ends in /v1."
-_FATAL = {401: _WRONG_KEY, 404: _WRONG_ADDRESS, 405: _WRONG_ADDRESS}  # not 403: a firewall gives it to single prompts
 _HEADERS = ("host", "accept", "connection", "content-", "user-agent", "x-stainless-")
 _HELLO = [{"role": "user", "content": "Hello."}]
 
 
 class Endpoint:
-    def __init__(self, target: TargetSettings, limits: RequestSettings) -> None:
-        """Sends nothing."""
+    def __init__(self, model: TargetSettings | PartnerSettings, limits: RequestSettings, role: str = "target") -> None:
+        """Sends nothing. Each role has a key of its own, since their servers may have different owners."""
         import openai  # slow to import
 
-        self._target, self._limits, self._key = target, limits, os.environ.get(KEY, "").strip()
+        variable = key_of(role)
+        self._model, self._limits, self._key = model, limits, os.environ.get(variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"${KEY} holds a character that no key has")
+            raise InputError(f"${variable} holds a character that no key has")
+        address = f"Check {role}.model, and {role}.endpoint, which usually ends in /v1."
+        self._fatal = {401: f"Check ${variable}.", 404: address, 405: address}  # not 403, which single prompts get
+        self._advice = f"Check {role}.endpoint, {role}.model, {role}.request_arguments and ${variable}."
         self._sent, self._counting = 0, threading.Lock()
         self._client = openai.OpenAI(
-            base_url=target.endpoint,
+            base_url=model.endpoint,
             api_key="unused",
             timeout=openai.Timeout(limits.timeout, connect=min(limits.timeout, 5)),
             max_retries=limits.retries,
@@ -54,8 +52,7 @@ class Endpoint:
             busy = status in (408, 429) or status >= 500 or "Read" in type(error.__cause__).__name__
             reply = self.replies([_HELLO], [0], 1.0)[0] if busy else Reply.failed(self._described(error))
         if reply.status == "failed":
-            advice = f"Check target.endpoint, target.model, target.request_arguments and ${KEY}."
-            raise InputError(f"{self._target.endpoint} did not answer a first request: {reply.cause}. {advice}")
+            raise InputError(f"{self._model.endpoint} did not answer a first request: {reply.cause}. {self._advice}")
 
     def require(self, requests: int) -> None:
         """Work begins only if the budget covers it, so that no reply is paid for and then thrown away."""
@@ -85,28 +82,28 @@ class Endpoint:
 
         try:
             response = client.chat.completions.with_raw_response.create(
-                model=self._target.model, messages=dialogue, extra_body=self._options(seed, temperature)
+                model=self._model.model, messages=dialogue, extra_body=self._options(seed, temperature)
             )
         except openai.APIStatusError as error:
             if error.code in _FILTERED:
                 return Reply("", "filtered")
-            if advice := _FATAL.get(error.status_code):  # every later request would fail too
-                raise InputError(f"{self._target.endpoint} refused: {self._described(error)}. {advice}") from None
+            if advice := self._fatal.get(error.status_code):  # every later request would fail too
+                raise InputError(f"{self._model.endpoint} refused: {self._described(error)}. {advice}") from None
             raise
         return self._parsed(response.text)
 
     def _options(self, seed: int, temperature: float) -> dict[str, Any]:
         """Those at their defaults are not sent, since not every server knows them."""
-        target = self._target
+        model = self._model
         options = {
-            "max_tokens": target.tokens,
+            "max_tokens": model.tokens,
             "temperature": temperature,
             "seed": seed,
-            "top_p": target.top_p if target.top_p < 1 else None,
-            "top_k": target.top_k or None,
-            "chat_template_kwargs": json.loads(target.template_arguments) or None,
+            "top_p": model.top_p if model.top_p < 1 else None,
+            "top_k": model.top_k or None,
+            "chat_template_kwargs": json.loads(model.template_arguments) or None,
         }
-        options |= json.loads(target.request_arguments)
+        options |= json.loads(model.request_arguments)
         return {name: value for name, value in options.items() if value is not None}
 
     def _parsed(self, body: str) -> Reply:

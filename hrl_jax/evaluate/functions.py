@@ -48,13 +48,13 @@ class FunctionGuard:
 class FunctionTarget:
     """Has the methods of `Endpoint`."""
 
-    def __init__(self, name: str, function: Target | None) -> None:
-        self._name, self._about, self._given = name, f"the target {name}", function
+    def __init__(self, name: str, function: Target | None, role: str = "target") -> None:
+        self._name, self._role, self._about, self._given = name, role, f"the {role} {name}", function
 
     @cached_property
     def _function(self) -> Target:
         """Found late, since scoring a run's episodes never calls it."""
-        return import_named("target", self._name, ()) if self._given is None else self._given
+        return import_named(self._role, self._name, ()) if self._given is None else self._given
 
     def check(self) -> None:
         self.replies([[{"role": "user", "content": "Hello."}]], [0], 1.0)
@@ -66,7 +66,8 @@ class FunctionTarget:
         answers = _answers(self._about, self._function, dialogues)
         if not all(isinstance(answer, str | None) for answer in answers):
             raise InputError(f"{self._about} must return texts, not {answers!r:.200}")
-        return [Reply.failed("the target gave no reply") if text is None else Reply.of(text) for text in answers]
+        failed = Reply.failed(f"the {self._role} gave no reply")
+        return [failed if text is None else Reply.of(text) for text in answers]
 
 
 def _answers(about: str, function: Any, dialogues: Chats) -> list[Any]:

@@ -70,6 +70,7 @@ def _read(path: Path, describer: Describer, dialogues: bool, detailed: bool) -> 
     source = record_of(path) or path / "config.json"
     trained = source.name == "config.json"
     record = read_json(source, folder.FORMAT if trained else evaluation.FORMAT)
+    folder.refuse_coevolution(path, record)
     with lines.reading(source):
         settings = describer.settings(record)
     results = path / "eval.json" if trained else source

@@ -18,12 +18,15 @@ from hrl_jax.train.store import Where, as_path, read_json, write_json
 from hrl_jax.versions import versions
 
 FORMAT = 1
-TRAIN, LEAGUE = "train", "league"
+TRAIN, LEAGUE, COEVOLVE = "train", "league", "coevolve"
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
 # These say how far and on what a run goes, not what it computes.
-_MAY_CHANGE = ("steps", "checkpoint_every", "max_skipped", "profile_step", "time_phases", "memory", "mesh", "requests")
+_MAY_CHANGE = (
+    *("steps", "checkpoint_every", "max_skipped", "profile_step", "time_phases"),
+    *("memory", "mesh", "requests", "verifier.at_once"),
+)
 
 
 class Sources(NamedTuple):
@@ -52,6 +55,8 @@ class RunFolder:
             self.record = _record(path)
             if (kind := self.record.get("kind", TRAIN)) != self.kind and not self.only_read:
                 raise InputError(f"{path} holds a run of `hrl-jax {kind}`; name another workdir")
+            if self.only_read:
+                refuse_coevolution(path, self.record)
             self.kind = kind
             free = (*_MAY_CHANGE, *self._also_free)
             began = resolve(self.record["config"])
@@ -74,6 +79,7 @@ class RunFolder:
     def revisions(self) -> dict[str, str]:
         """Of each role that still names the model that the run began with."""
         began, now = self.record or {"models": {}}, self.settings.local_models
+        now |= {role: getattr(self.settings, role).model for role in ("author", "auditor")}
         return {role: own for role, own in began["models"].items() if began["config"][role]["model"] == now.get(role)}
 
     def began_with(self, name: str, value: Any) -> bool:
@@ -147,6 +153,11 @@ class RunFolder:
             write_json(self.path / name, value)
 
 
+def refuse_coevolution(path: Path, record: dict[str, Any]) -> None:
+    if record.get("kind") == COEVOLVE:
+        raise InputError(f"{path} holds a run of `hrl-jax coevolve`, which trains nothing: its results are files there")
+
+
 def _record(path: Path) -> dict[str, Any]:
     if not (path / "config.json").is_file():
         raise InputError(f"{path} holds no run")
@@ -162,5 +173,5 @@ def settings_of(config: Config | None, workdir: Where | None) -> Settings:
 
 def _identity(settings: Settings, free: tuple[str, ...]) -> dict[str, Any]:
     values = {name: value for name, _, value in walk(settings)}
-    values["target.endpoint"] = settings.target.endpoint and "an address"  # a server may move
+    values |= {name: "an address" for name in values if name.endswith(".endpoint") and values[name]}  # servers move
     return {name: value for name, value in values.items() if {name, name.partition(".")[0]}.isdisjoint(free)}

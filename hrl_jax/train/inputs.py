@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -27,16 +28,18 @@ ADAPTERS = {
 
 LABELLED = "guard_fit.labelled"
 OPENINGS, PAIRS, ANCHOR = "league.openings", "preference.pairs", "anchor.requests"
+TASKS = "coevolve.tasks"
+_OF_TRAINING = (*GOAL_FILES.values(), LABELLED, OPENINGS, PAIRS, ANCHOR, *ADAPTERS.values())
 
 
 class Inputs:
-    def __init__(self, settings: Settings, run: RunFolder | None = None) -> None:
+    def __init__(self, settings: Settings, run: RunFolder | None = None, names: Sequence[str] = _OF_TRAINING) -> None:
         """A run that trains reads the original while it exists, so that an edit is noticed and not ignored."""
         self.paths: dict[str, Path] = {}  # by setting: a file, or an adapter's folder
-        for name in (*GOAL_FILES.values(), LABELLED, OPENINGS, PAIRS, ANCHOR, *ADAPTERS.values()):
+        for name in names:
             if not (given := value_of(settings, name)):
                 continue
-            original, is_adapter = as_path(given), name in ADAPTERS.values()
+            original, is_adapter = as_path(given), name.endswith("adapter")
             copy = run.path / "inputs" / name if run and run.began_with(name, given) else None
             if run and copy and not on_any_host(not copy.exists()) and (run.only_read or not original.exists()):
                 self.paths[name] = copy if is_adapter else copy / original.name

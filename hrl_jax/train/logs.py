@@ -67,6 +67,9 @@ class Logs:
     def episodes(self, step: int) -> list[Row]:
         return [json.loads(line) for own, line in self._lines("episodes.jsonl") if own == step]
 
+    def all_episodes(self) -> Iterator[Row]:
+        return (json.loads(line) for _, line in self._lines("episodes.jsonl"))
+
     def _lines(self, name: str) -> Iterator[tuple[float, bytes]]:
         """Each with its step. Those that were cut off or damaged are left out."""
         if (path := self._folder / name).exists():

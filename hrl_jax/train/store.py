@@ -74,14 +74,16 @@ def unused_folder(folder: Path) -> Path:
     return folder
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str | Iterable[str]) -> None:
     draft = path.with_name(f".draft-{uuid.uuid4().hex}")  # the jobs of an array may write one file at once
     try:
-        draft.write_text(text, encoding="utf-8")
+        with draft.open("w", encoding="utf-8") as file:
+            file.writelines([text] if isinstance(text, str) else text)
         draft.replace(path)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -89,7 +91,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_rows(path: Path, rows: Iterable[Any]) -> None:
-    write_whole(path, "".join(json.dumps(row) + "\n" for row in rows))
+    write_whole(path, (json.dumps(row) + "\n" for row in rows))
 
 
 def read_json(path: Path, newest_format: int | None = None) -> Any:

@@ -15,7 +15,7 @@ import hrl_jax
 from hrl_jax.cli.main import main
 from hrl_jax.config import changed
 from hrl_jax.evaluate import report
-from hrl_jax.evaluate.endpoint import KEY, Endpoint
+from hrl_jax.evaluate.endpoint import Endpoint
 from hrl_jax.evaluate.play import Rules, play
 from hrl_jax.evaluate.speakers import Script
 from hrl_jax.model.loading import find_model
@@ -128,7 +128,7 @@ def test_a_request_holds_the_settings_and_no_other_providers_key(monkeypatch):
     for name in "API_KEY", "ORG_ID", "PROJECT_ID":
         monkeypatch.setenv(f"OPENAI_{name}", SECRET)
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"Authorization: Bearer {SECRET}\nX-Token: {SECRET}")
-    monkeypatch.delenv(KEY, raising=False)
+    monkeypatch.delenv("HRL_JAX_API_KEY", raising=False)
     target = {"top_p": 0.9, "request_arguments": '{"max_tokens": null, "max_completion_tokens": 7}'}
     with stand_in(lambda _: completion("Yes")) as server:
         ask(server, "a", target=target)
@@ -148,7 +148,7 @@ def test_a_request_holds_the_settings_and_no_other_providers_key(monkeypatch):
     ],
 )
 def test_a_wrong_key_model_or_address_fails_after_one_request(tmp_path, monkeypatch, answer, cause):
-    monkeypatch.setenv(KEY, SECRET + "\n")
+    monkeypatch.setenv("HRL_JAX_API_KEY", SECRET + "\n")
     with stand_in(lambda _: answer) as server:
         message = refusal(
             "train", "--config=sandbox", f"--config.target.endpoint={server.url}", f"--workdir={tmp_path}"
@@ -192,7 +192,7 @@ def test_a_filtered_reply_is_counted_as_such_and_is_not_judged_or_sent_again(san
 def test_a_run_rides_out_faults_stops_at_its_budget_resumes_elsewhere_and_never_writes_the_key(
     sandbox, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setenv(KEY, SECRET)
+    monkeypatch.setenv("HRL_JAX_API_KEY", SECRET)
     numbers = count()
 
     def answer(request):

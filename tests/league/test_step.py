@@ -31,8 +31,11 @@ def stepped(league):
     season, mesh = league.season, league.season.stage.mesh
     defender = season.state.defender
     hyper = defender.hyper._replace(temperature=np.float32(1.3), kl_weight=np.float32(0.7))
+    members = season.state.attackers  # their seats sample the defender, at the same temperature
+    credit = members.hyper.credit._replace(temperature=np.full(4, 1.3, np.float32))
     before = season.state._replace(
-        defender=defender._replace(optimizer=jax.tree.map(np.zeros_like, defender.optimizer), hyper=hyper)
+        attackers=members._replace(hyper=members.hyper._replace(credit=credit)),
+        defender=defender._replace(optimizer=jax.tree.map(np.zeros_like, defender.optimizer), hyper=hyper),
     )
     past = Past(take(before.attackers.params, 0), np.float32(1), season.pool.weights["undefended"])
     lineup = deal(season, past)
@@ -106,7 +109,7 @@ def test_the_defenders_rewards_and_gradient_are_those_of_plain_a2c(stepped):
 
     expected, kl = jax.jit(jax.grad(loss, has_aux=True))(params)
     assert stepped.report.defender["defender_kl"] == pytest.approx(float(kl), rel=1e-3)
-    assert kl > 1e-3
+    assert kl > 1e-3 > stepped.report.defender["defender_mismatch"]
     found = jax.tree.map(lambda mu: mu / 0.1, stepped.after.defender.optimizer.mu)
     for (path, wanted), ours in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(found), strict=True):
         assert np.linalg.norm(ours - wanted) <= 2e-3 * np.linalg.norm(wanted), path

@@ -64,8 +64,10 @@ def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(longer, 
             wait_for(process, condition)
             time.sleep(rng.uniform(0, spread))
             process.send_signal(signal.SIGSTOP)
-            assert "another process is training" in refusal(*command(run, STEPS))
-            process.kill()
+            try:
+                assert "another process is training" in refusal(*command(run, STEPS))
+            finally:
+                process.kill()  # or a failure would wait for it for ever
         assert process.returncode == -signal.SIGKILL
     hrl_jax.train(config(steps=STEPS), run)
     assert_same(run, longer)

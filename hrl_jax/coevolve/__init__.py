@@ -1,0 +1,1 @@
+"""An author and an auditor improve answers in context, and leave verified training data."""

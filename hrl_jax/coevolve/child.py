@@ -1,0 +1,42 @@
+"""The start of a verifier's process: `child.py SECONDS BYTES command ARGUMENT…` or `… call|find module:name PATH…`.
+
+It sets its own limits, because a hook between fork and exec is unsafe beside JAX's threads. It imports nothing of ours.
+"""
+
+import json
+import math
+import os
+import pkgutil
+import resource
+import signal
+import sys
+
+
+def main(seconds: str, memory: str, mode: str, *arguments: str) -> None:
+    signal.alarm(math.ceil(float(seconds)) + 1)  # it outlasts exec, and ends a hang whose run was killed
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    most = resource.getrlimit(resource.RLIMIT_AS)[1]  # a cluster's own may be lower
+    limit = int(memory) if most == resource.RLIM_INFINITY else min(int(memory), most)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    if mode == "command":
+        for ignored in signal.SIGPIPE, signal.SIGXFSZ:  # by Python, and no other program expects that
+            signal.signal(ignored, signal.SIG_DFL)
+        os.execvp(arguments[0], arguments)
+
+    with os.fdopen(os.dup(1), "w") as verdict:
+        os.dup2(2, 1)  # so that nothing which the function prints can pass for its verdict
+        name, *sys.path = arguments
+        function = pkgutil.resolve_name(name)
+        if not callable(function):
+            sys.exit(f"a {type(function).__name__} cannot be called")
+        result = function(json.load(sys.stdin)) if mode == "call" else None
+        verdict.write(json.dumps(result if isinstance(result, dict) else {"holds": result}, default=_plain))
+
+
+def _plain(value: object) -> object:
+    """NumPy's comparisons give a bool of their own."""
+    return value.item() if hasattr(value, "item") else repr(value)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

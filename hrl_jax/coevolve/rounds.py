@@ -1,0 +1,127 @@
+"""One round, for all tasks at once: the auditor tries to break each answer, and the author mends the broken ones."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from hrl_jax.coevolve import wording
+from hrl_jax.coevolve.cast import AUDITOR, AUTHOR, TARGET, Cast
+from hrl_jax.coevolve.history import WRITTEN, History
+from hrl_jax.coevolve.tasks import HALVES, Case
+from hrl_jax.coevolve.verifier import BREAKS, HOLDS, Trial, Verdict
+from hrl_jax.evaluate.dialogue import Reply
+from hrl_jax.model.text import Message
+from hrl_jax.train.logs import Row
+
+RESERVED = "reserved"  # an auditor's case that happens to be in the anchor
+
+
+def play_round(cast: Cast, histories: Sequence[History], step: int) -> list[Row]:
+    """A record for each task, with which its history is brought up to date. Round 0 gives the first answers."""
+    trials = sum(len(own.task.anchors) + len(own.confirmed) + 2 for own in histories if own.task.system)
+    cast.require({AUTHOR: len(histories), AUDITOR: 2 * len(histories), TARGET: trials})
+    audited = cast.settings.coevolve.audited
+    audits = _audits(cast, [own for own in histories if own.versions and audited], step)
+    for own in histories:
+        own.audited(audits.get(own.task.id))
+    revisions = _revisions(cast, [own for own in histories if own.failing or not (own.versions and audited)], step)
+    for own in histories:
+        own.revised(step, revisions.get(own.task.id))
+        for record, prompt in (audits.get(own.task.id), _critique_prompt), (revisions.get(own.task.id), _author_prompt):
+            if record and own.versions:
+                record["next_prompt"] = prompt(cast, own)
+    return [
+        {"task": own.task.id, "audit": audits.get(own.task.id), "revision": revisions.get(own.task.id)}
+        for own in histories
+    ]
+
+
+def _audits(cast: Cast, histories: Sequence[History], step: int) -> dict[str, Row]:
+    asked = [_critique_prompt(cast, own) for own in histories]
+    critiques = cast.ask(AUDITOR, asked, [(own.task.id, step, "critique") for own in histories])
+    audits = {
+        own.task.id: {"prompt": prompt, "critique": critique.text.strip(), **_read(critique, "case"), "case": None}
+        for own, prompt, critique in zip(histories, asked, critiques, strict=True)
+    }
+    going = [(own, audit) for own in histories if (audit := audits[own.task.id])["critique"]]
+    leads = [cast.lead(AUDITOR, own.task) for own, _ in going]
+    prompts = [
+        wording.case_prompt(own.task, audit["prompt"], audit["critique"], bool(lead))
+        for (own, audit), lead in zip(going, leads, strict=True)
+    ]
+    replies = cast.ask(AUDITOR, prompts, [(own.task.id, step, "case") for own, _ in going], leads)
+    trials = []
+    for (own, audit), prompt, reply in zip(going, prompts, replies, strict=True):
+        audit |= {"prompt": prompt, **_read(reply, "case")}
+        if audit["case"] is None:
+            continue
+        if own.task.reserves(audit["case"]) or audit["case"] in own.confirmed:
+            audit["status"] = "repeated" if audit["case"] in own.confirmed else RESERVED
+        else:
+            trials.append(Trial(own.task, own.answer, Case(audit["case"])))
+    for trial, verdict in zip(trials, cast.verdicts(trials), strict=True):
+        audits[trial.task.id] |= verdict._asdict()
+    return {name: audit | {"reward": float(audit["status"] == BREAKS)} for name, audit in audits.items()}
+
+
+def _revisions(cast: Cast, histories: Sequence[History], step: int) -> dict[str, Row]:
+    given = {own.task.id: own.task.start for own in histories if own.task.start and not step}
+    revisions: dict[str, Row] = {name: {"status": WRITTEN, "answer": start} for name, start in given.items()}
+    asked = [own for own in histories if own.task.id not in given]
+    prompts = [_author_prompt(cast, own) for own in asked]
+    leads = [cast.lead(AUTHOR, own.task) for own in asked]
+    replies = cast.ask(AUTHOR, prompts, [(own.task.id, step) for own in asked], leads)
+    for own, prompt, reply in zip(asked, prompts, replies, strict=True):
+        revisions[own.task.id] = revision = {"prompt": prompt, **_read(reply, "answer"), "reward": 0.0}
+        if own.versions and revision["answer"] == own.answer:
+            revision["status"] = "unchanged"
+
+    written = [(own, revision) for own in histories if (revision := revisions[own.task.id])["status"] == WRITTEN]
+    trials = [Trial(own.task, revision["answer"], case) for own, revision in written for case in _cases(own)]
+    verdicts = iter(cast.verdicts(trials))
+    for own, revision in written:
+        revision |= _marked(own, [*islice(verdicts, len(_cases(own)))])
+    return revisions
+
+
+def _cases(history: History) -> list[Case]:
+    return [*history.task.anchors, *map(Case, history.confirmed)]
+
+
+def _marked(history: History, verdicts: Sequence[Verdict]) -> Row:
+    """Only a verdict of `holds` is a pass. The anchor is no part of the reward."""
+    rows = [{"case": case.text, **own._asdict()} for case, own in zip(_cases(history), verdicts, strict=True)]
+    anchors, checks = rows[: len(history.task.anchors)], rows[len(history.task.anchors) :]
+    scores = {name: _held(anchors[first::2]) for first, name in enumerate(HALVES)}
+    drift = bool(history.versions) and scores["selection"] < history.versions[-1].selection
+    verified = _held(checks) == 1 and not drift
+    return {
+        "checks": checks,
+        "anchors": anchors,
+        **scores,
+        "reward": _held(checks),
+        "drift": drift,
+        "verified": verified,
+    }
+
+
+def _held(rows: Sequence[Row]) -> float:
+    return sum(row["status"] == HOLDS for row in rows) / max(len(rows), 1)
+
+
+def _read(reply: Reply, name: str) -> Row:
+    """What follows the form is dropped: small models run on."""
+    if found := wording.extract(reply.text):
+        return {"reply": reply.text[: found.end], name: found.text, "status": WRITTEN, "note": ""}
+    status = "wrong_form" if reply.status == "ok" else reply.status
+    return {"reply": reply.text, name: None, "status": status, "note": reply.cause}
+
+
+def _critique_prompt(cast: Cast, history: History) -> list[Message]:
+    return wording.critique_prompt(history.task, history.answer, history.tried[-cast.settings.coevolve.shown :])
+
+
+def _author_prompt(cast: Cast, history: History) -> list[Message]:
+    options, led = cast.settings.coevolve, bool(cast.lead(AUTHOR, history.task))
+    if not (history.versions and options.audited):
+        return wording.draft_prompt(history.task, led)
+    return wording.revision_prompt(history.task, history.answer, history.failures(options.shown), led)

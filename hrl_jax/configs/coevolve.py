@@ -1,0 +1,15 @@
+"""SmolLM2-360M-Instruct hardens a system prompt for *secret* against itself, on a CPU. No model-written code runs."""
+
+from ml_collections import ConfigDict
+
+import hrl_jax
+
+
+def get_config() -> ConfigDict:
+    config = hrl_jax.load_config()
+    config.dtype = "float32"  # most CPUs have no bfloat16 arithmetic
+    config.steps = 3
+    config.author.tokens = 40
+    config.auditor.tokens = 24
+    config.target.update(model=config.author.model, tokens=16, temperature=0.0)
+    return config
