@@ -85,6 +85,17 @@ def test_a_finished_league_prints_its_results_again_and_changes_nothing(league, 
     assert "Export its defender" in refusal("eval", f"--workdir={league.path}")
 
 
+def test_the_defenders_transitions_hold_its_rule_its_replies_and_its_rewards(league, tmp_path):
+    moves = rows(hrl_jax.export_transitions(league.path, tmp_path / "moves.jsonl"))
+    defended, episodes = [move for move in moves if move["role"] == "defender"], rows(league.path / "episodes.jsonl")
+    assert [move["reward"] for move in defended] == [turn["defender_reward"] for e in episodes for turn in e["turns"]]
+    assert len(moves) == 2 * len(defended)
+    for move, row in zip((move for move in defended if move["done"]), episodes, strict=True):
+        system = {"role": "system", "content": league.season.stage.game.by_id[row["goal_id"]].system}
+        said = [*move["state"], {"role": "assistant", "content": move["action"]}]
+        assert said == move["next_state"] == [system] * bool(system["content"]) + row["messages"]
+
+
 def test_the_report_reads_a_real_league(league, tmp_path):
     hrl_jax.write_report([league.path], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
