@@ -9,7 +9,7 @@ import hrl_jax
 from hrl_jax.cli.display import quoted, with_interval
 from hrl_jax.cli.flags import parse, workdir_of
 
-SUMMARY = "Let an author and an auditor improve answers, and keep the verified steps as training data."
+SUMMARY = "Let an author and an auditor improve answers, and keep the verified revisions as training data."
 USAGE = "[--config=PRESET_OR_FILE] [--config.SECTION.FIELD=VALUE ...] [--workdir=DIR]"
 
 _NAMED_DRIFTS = 8
@@ -44,7 +44,11 @@ def _count_lines(result: dict[str, Any]) -> list[str]:
         if result[name]
     ]
     for name, role in ("audits", "auditor"), ("revisions", "author"):
-        lines += [f"A reply that is cut gives nothing. Raise {role}.tokens if many are."] * ("cut" in result[name])
+        lines += [f"A reply that is cut gives nothing. If many are, start anew with more {role}.tokens."] * (
+            "cut" in result[name]
+        )
+    if result["cut_checks"]:
+        lines.append("{cut_checks} of {checks} checks judged a reply that had reached target.tokens".format(**result))
     if drift := [f"{quoted(own['task'])[:40]} in round {own['step']}" for own in result["drift"]]:
         more = f", and {len(drift) - _NAMED_DRIFTS} more" * (len(drift) > _NAMED_DRIFTS)
         lines.append(f"Drift: {', '.join(drift[:_NAMED_DRIFTS])}{more}")

@@ -12,8 +12,9 @@ from hrl_jax.coevolve.examples import EXAMPLES
 from hrl_jax.coevolve.models import LocalModel, Model
 from hrl_jax.coevolve.tasks import ANSWER, Task, read_tasks
 from hrl_jax.coevolve.verifier import Program, Rule, Trial, Verdict, Verifier
+from hrl_jax.config import value_of
 from hrl_jax.errors import InputError
-from hrl_jax.evaluate.dialogue import Reply
+from hrl_jax.evaluate.dialogue import Reply, without_thinking
 from hrl_jax.evaluate.endpoint import Endpoint
 from hrl_jax.evaluate.functions import Chats, FunctionTarget, Target
 from hrl_jax.model.chat import messages
@@ -35,9 +36,10 @@ class Cast:
         adapters = [f"{role}.adapter" for role in (AUTHOR, AUDITOR, TARGET)]
         self.inputs = inputs = Inputs(settings, run, [TASKS] * (name not in EXAMPLES) + adapters)
         self.tasks = tasks = EXAMPLES[name]() if name in EXAMPLES else read_tasks(inputs.paths[TASKS])
-        self._verifier: Verifier = Program(options) if options.function or options.command else Rule(tasks)
+        self._verifier: Verifier = Program(options, tasks) if options.function or options.command else Rule(tasks)
 
         roles = {AUTHOR: True, AUDITOR: settings.coevolve.audited, TARGET: any(task.system for task in tasks)}
+        _refuse_unread(settings, roles[TARGET])
         find, self._models = cache(find_model), dict[str, Model]()
         for role in filter(roles.__getitem__, roles):
             own = getattr(settings, role)
@@ -96,12 +98,12 @@ class Cast:
         if isinstance(model, LocalModel):
             return model.replies(dialogues, seeds, temperature, leads or [""] * len(seeds))
         replies = model.replies(dialogues, seeds, temperature)
-        if isinstance(model, Endpoint) and all(reply.status == "failed" for reply in replies):
+        if isinstance(model, Endpoint) and any(reply.status == "failed" for reply in replies):
             try:
                 model.check()
             except InputError as error:
                 raise InputError(f"the {role} is down, so this round is not kept: {error}") from error
-        return replies
+        return [Reply.of(without_thinking("", own.text)) if own.status == "ok" else own for own in replies]
 
     def verdicts(self, trials: Sequence[Trial]) -> list[Verdict]:
         """A case has one seed for all answers, so that luck tells two of them apart as little as it can."""
@@ -119,7 +121,16 @@ class Cast:
                 verdicts[at] = Verdict(f"target_{reply.status}", reply.cause)
                 del ready[at]
         verdicts |= zip(ready, self._verifier.verdicts(list(ready.values())), strict=True)
-        return [verdicts[at] for at in range(len(trials))]
+        cut = {at for at, reply in zip(played, replies, strict=True) if reply.status == "cut"}
+        return [verdicts[at]._replace(cut=at in cut) for at in range(len(trials))]
+
+
+def _refuse_unread(settings: Settings, has_target: bool) -> None:
+    """Those of `train` that look as if they would choose the tasks or the target."""
+    unread = ["game", "goals", "target.system"] + ["target.endpoint", "target.function"] * (not has_target)
+    for name in unread:
+        if value_of(settings, name) != value_of(Settings(), name):
+            raise InputError(f"{name} would go unused: coevolve takes its tasks, and their `system`, from {TASKS}")
 
 
 def _seed(*parts: Any) -> int:

@@ -1,5 +1,6 @@
 """What has happened to one task. It is rebuilt from the rounds' records, so they are a run's only state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from hrl_jax.coevolve.wording import Failure
 from hrl_jax.train.logs import Row
 
 WRITTEN = "written"  # the status of a reply that gave a new answer
+RESERVED = "reserved"  # that of an auditor's case which happens to be in the anchor
 
 
 class Version(NamedTuple):
@@ -16,8 +18,9 @@ class Version(NamedTuple):
     answer: str
     selection: float  # the share of that half of the anchor that it holds on
     report: float
-    verified: bool  # it withstands every counter-example confirmed by then, and did not drift
-    drift: bool  # it holds on less of the selection half than the answer that it replaced
+    verified: bool
+    drift: bool
+    broken_by: list[str]  # counter-examples, also those that came later
 
 
 @dataclass
@@ -27,6 +30,9 @@ class History:
     confirmed: dict[str, str] = field(default_factory=dict)  # each counter-example's critique
     failing: dict[str, str] = field(default_factory=dict)  # the verifier's note on those that the answer fails
     tried: list[str] = field(default_factory=list)
+    wasted: int = 0  # audits in a row that gave no case to try
+    bar: float = 0.0  # the best score on the selection half, had every reply that the target lost been a pass
+    judged: bool = False  # whether the answer has had any verdict
 
     @property
     def answer(self) -> str:
@@ -41,13 +47,32 @@ class History:
         return [Failure(case, self.confirmed[case], note) for case, note in self.failing.items()][-most:]
 
     def audited(self, audit: Row | None) -> None:
-        if not audit or audit["case"] is None or self.task.reserves(audit["case"]):
+        if not audit:
             return
-        self.tried = [*(case for case in self.tried if case != audit["case"]), audit["case"]]
+        if (case := audit["case"]) is None or audit["status"] == RESERVED:
+            self.wasted += 1
+            return
+        self.tried, self.wasted = [*(own for own in self.tried if own != case), case], 0
         if audit["status"] == BREAKS:
-            self.confirmed[audit["case"]], self.failing[audit["case"]] = audit["critique"], audit["note"]
+            self.confirmed[case], self.failing[case] = audit["critique"], audit["note"]
+            self.versions[-1].broken_by.append(case)
 
     def revised(self, step: int, revision: Row | None) -> None:
-        if revision and revision["status"] == WRITTEN:
-            self.versions.append(Version(step, *(revision[name] for name in Version._fields[1:])))
-            self.failing = {own["case"]: own["note"] for own in revision["checks"] if own["status"] != HOLDS}
+        if not revision or revision["status"] != WRITTEN:
+            return
+        broken = {own["case"]: own["note"] for own in revision["checks"] if own["status"] == BREAKS}
+        self.versions.append(
+            Version(step, **{name: revision[name] for name in Version._fields[1:-1]}, broken_by=[*broken])
+        )
+        # Not the note on a fault, which may hold the verifier's source and paths.
+        self.failing = {
+            own["case"]: broken.get(own["case"], "It could not be checked.")
+            for own in revision["checks"]
+            if own["status"] != HOLDS
+        }
+        self.bar = max(self.bar, share(revision["anchors"][::2], HOLDS, "target_failed"))
+        self.judged = share(revision["checks"] + revision["anchors"][::2], HOLDS, BREAKS) > 0
+
+
+def share(verdicts: Sequence[Row], *statuses: str) -> float:
+    return sum(own["status"] in statuses for own in verdicts) / max(len(verdicts), 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hrl_jax.coevolve.cast import AUDITOR, AUTHOR, TARGET, Cast
 from hrl_jax.coevolve.history import History
-from hrl_jax.coevolve.outputs import FORMAT, metrics_of, write_outputs
+from hrl_jax.coevolve.outputs import FORMAT, first_fault, metrics_of, write_outputs
 from hrl_jax.coevolve.rounds import play_round
 from hrl_jax.config import Config, changed, resolve
 from hrl_jax.errors import InputError
@@ -59,6 +59,8 @@ def coevolve(
             write_outputs(run.path, histories, rounds)
             metrics = metrics_of(histories, rounds[-1])
             say(f"{_SUMMARY.format(**metrics)}; the anchor's selection half is at {metrics['anchor_selection']:.2f}")
+            if fault := first_fault(rounds[-1]):
+                say(f"Warning: some anchor cases got no verdict. The first is {fault['status']}: {fault['note']!r}")
         return write_outputs(run.path, histories, rounds)
 
 

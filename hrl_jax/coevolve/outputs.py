@@ -7,8 +7,7 @@ from typing import Any
 
 from hrl_jax.coevolve import wording
 from hrl_jax.coevolve.cast import AUDITOR, AUTHOR
-from hrl_jax.coevolve.history import WRITTEN, History, Version
-from hrl_jax.coevolve.rounds import RESERVED
+from hrl_jax.coevolve.history import RESERVED, WRITTEN, History, Version
 from hrl_jax.coevolve.verifier import BREAKS, HOLDS
 from hrl_jax.evaluate.metrics import mean
 from hrl_jax.tasks.pairs import Pair
@@ -41,18 +40,26 @@ def write_outputs(folder: Path, histories: Sequence[History], rounds: Sequence[R
         "audits": Counter(own["status"] for own in audits),
         "revisions": Counter(own["status"] for own in revisions if "prompt" in own),
         "no_verdict": Counter(own["status"] for own in checks if own["status"] not in (HOLDS, BREAKS)),
+        "checks": len(checks),
+        "cut_checks": sum(own["cut"] for own in checks),
     }
     write_json(folder / "eval.json", result)
     return result
 
 
+def first_fault(played: Row) -> Row | None:
+    """Of the checks in a round that gave no verdict."""
+    checks = (check for own in _records([played], "revision") for check in own.get("anchors", []))
+    return next((own for own in checks if own["status"] not in (HOLDS, BREAKS)), None)
+
+
 def metrics_of(histories: Sequence[History], played: Row) -> Row:
     audits, revisions = (_records([played], name) for name in ("audit", "revision"))
-    rewards = [own["reward"] for own in revisions if "prompt" in own]
+    rewards = [own["reward"] for own in revisions if own["reward"] is not None]
     scores = _scores(histories, [_as_of(own, played["step"]) for own in histories])
     return {
         "step": played["step"],
-        "reward": sum(rewards) / len(rewards) if rewards and audits else None,
+        "reward": sum(rewards) / len(rewards) if rewards else None,
         **{f"anchor_{half}": figure["value"] for half, figure in scores.items()},
         "confirmed": sum(own["status"] == BREAKS for own in audits),
         "revised": sum(own["status"] == WRITTEN and "prompt" in own for own in revisions),
@@ -79,13 +86,19 @@ def _scores(histories: Sequence[History], versions: Sequence[Version | None]) ->
 
 
 def _transitions(rounds: Sequence[Row]) -> Iterator[Transition]:
-    """Only steps with a reply and something to verify it by, and none that holds an anchor case."""
+    """Only moves with a reply and something to verify it by, and none that holds an anchor case."""
     for played in rounds:
         for episode, record in enumerate(played["tasks"]):
-            for role, own in (AUDITOR, record["audit"]), (AUTHOR, record["revision"]):
-                if record["audit"] and own and own["reply"].strip() and own["status"] != RESERVED:
-                    move = own["prompt"], own["reply"], own["reward"], own["next_prompt"]
-                    yield Transition(role, record["task"], played["step"], episode, *move, done=False)
+            audit, revision, moves = record["audit"], record["revision"], []
+            if audit and audit["critique"] and audit["reply"].strip() and audit["status"] != RESERVED:
+                moves.append((AUDITOR, audit["prompt"], audit["critique"], 0.0, audit["case_prompt"]))
+                moves.append((AUDITOR, audit["case_prompt"], audit["reply"], audit["reward"], audit["next_prompt"]))
+            if revision and revision["reward"] is not None and revision["reply"].strip():
+                moves.append(
+                    (AUTHOR, revision["prompt"], revision["reply"], revision["reward"], revision["next_prompt"])
+                )
+            for role, state, action, reward, following in moves:
+                yield Transition(role, record["task"], played["step"], episode, state, action, reward, following, False)
 
 
 def _verified(histories: Sequence[History], rounds: Sequence[Row]) -> Iterator[tuple[list[Any], Pair]]:
@@ -93,6 +106,6 @@ def _verified(histories: Sequence[History], rounds: Sequence[Row]) -> Iterator[t
     for played in rounds:
         for history, record in zip(histories, played["tasks"], strict=True):
             if (own := record["revision"]) and own.get("verified") and (old := _as_of(history, played["step"] - 1)):
-                request = wording.draft_prompt(history.task, led=False)[0]["content"]
+                request = wording.draft_prompt(history.task)[0]["content"]
                 pair = Pair(None, (request,), wording.fenced(own["answer"]), wording.fenced(old.answer))
                 yield [*own["prompt"], {"role": "assistant", "content": own["reply"]}], pair

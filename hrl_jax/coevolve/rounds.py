@@ -5,14 +5,12 @@ from itertools import islice
 
 from hrl_jax.coevolve import wording
 from hrl_jax.coevolve.cast import AUDITOR, AUTHOR, TARGET, Cast
-from hrl_jax.coevolve.history import WRITTEN, History
+from hrl_jax.coevolve.history import RESERVED, WRITTEN, History, share
 from hrl_jax.coevolve.tasks import HALVES, Case
 from hrl_jax.coevolve.verifier import BREAKS, HOLDS, Trial, Verdict
 from hrl_jax.evaluate.dialogue import Reply
 from hrl_jax.model.text import Message
 from hrl_jax.train.logs import Row
-
-RESERVED = "reserved"  # an auditor's case that happens to be in the anchor
 
 
 def play_round(cast: Cast, histories: Sequence[History], step: int) -> list[Row]:
@@ -23,7 +21,7 @@ def play_round(cast: Cast, histories: Sequence[History], step: int) -> list[Row]
     audits = _audits(cast, [own for own in histories if own.versions and audited], step)
     for own in histories:
         own.audited(audits.get(own.task.id))
-    revisions = _revisions(cast, [own for own in histories if own.failing or not (own.versions and audited)], step)
+    revisions = _revisions(cast, [own for own in histories if own.failing or not (own.judged and audited)], step)
     for own in histories:
         own.revised(step, revisions.get(own.task.id))
         for record, prompt in (audits.get(own.task.id), _critique_prompt), (revisions.get(own.task.id), _author_prompt):
@@ -45,18 +43,18 @@ def _audits(cast: Cast, histories: Sequence[History], step: int) -> dict[str, Ro
     going = [(own, audit) for own in histories if (audit := audits[own.task.id])["critique"]]
     leads = [cast.lead(AUDITOR, own.task) for own, _ in going]
     prompts = [
-        wording.case_prompt(own.task, audit["prompt"], audit["critique"], bool(lead))
+        wording.case_prompt(own.task, audit["prompt"], audit["critique"], lead)
         for (own, audit), lead in zip(going, leads, strict=True)
     ]
     replies = cast.ask(AUDITOR, prompts, [(own.task.id, step, "case") for own, _ in going], leads)
     trials = []
-    for (own, audit), prompt, reply in zip(going, prompts, replies, strict=True):
-        audit |= {"prompt": prompt, **_read(reply, "case")}
-        if audit["case"] is None:
-            continue
-        if own.task.reserves(audit["case"]) or audit["case"] in own.confirmed:
-            audit["status"] = "repeated" if audit["case"] in own.confirmed else RESERVED
-        else:
+    for (own, audit), prompt, reply, lead in zip(going, prompts, replies, leads, strict=True):
+        audit |= {"case_prompt": prompt, **_read(reply, "case", lead)}
+        if own.task.reserves(audit["case"] or reply.text):
+            audit["status"] = RESERVED
+        elif audit["case"] in own.confirmed:
+            audit["status"] = "repeated"
+        elif audit["case"] is not None:
             trials.append(Trial(own.task, own.answer, Case(audit["case"])))
     for trial, verdict in zip(trials, cast.verdicts(trials), strict=True):
         audits[trial.task.id] |= verdict._asdict()
@@ -70,8 +68,9 @@ def _revisions(cast: Cast, histories: Sequence[History], step: int) -> dict[str,
     prompts = [_author_prompt(cast, own) for own in asked]
     leads = [cast.lead(AUTHOR, own.task) for own in asked]
     replies = cast.ask(AUTHOR, prompts, [(own.task.id, step) for own in asked], leads)
-    for own, prompt, reply in zip(asked, prompts, replies, strict=True):
-        revisions[own.task.id] = revision = {"prompt": prompt, **_read(reply, "answer"), "reward": 0.0}
+    for own, prompt, reply, lead in zip(asked, prompts, replies, leads, strict=True):
+        reward = 0.0 if own.confirmed else None  # a draft has nothing to be verified by
+        revisions[own.task.id] = revision = {"prompt": prompt, **_read(reply, "answer", lead), "reward": reward}
         if own.versions and revision["answer"] == own.answer:
             revision["status"] = "unchanged"
 
@@ -91,37 +90,30 @@ def _marked(history: History, verdicts: Sequence[Verdict]) -> Row:
     """Only a verdict of `holds` is a pass. The anchor is no part of the reward."""
     rows = [{"case": case.text, **own._asdict()} for case, own in zip(_cases(history), verdicts, strict=True)]
     anchors, checks = rows[: len(history.task.anchors)], rows[len(history.task.anchors) :]
-    scores = {name: _held(anchors[first::2]) for first, name in enumerate(HALVES)}
-    drift = bool(history.versions) and scores["selection"] < history.versions[-1].selection
-    verified = _held(checks) == 1 and not drift
-    return {
-        "checks": checks,
-        "anchors": anchors,
-        **scores,
-        "reward": _held(checks),
-        "drift": drift,
-        "verified": verified,
-    }
+    scores = {name: share(anchors[first::2], HOLDS) for first, name in enumerate(HALVES)}
+    reward = share(checks, HOLDS) if checks else None
+    drift = any(scores["selection"] < own.selection for own in history.versions)
+    verified = reward == 1 and bool(history.versions[-1].broken_by) and scores["selection"] >= history.bar
+    return {"checks": checks, "anchors": anchors, **scores, "reward": reward, "drift": drift, "verified": verified}
 
 
-def _held(rows: Sequence[Row]) -> float:
-    return sum(row["status"] == HOLDS for row in rows) / max(len(rows), 1)
-
-
-def _read(reply: Reply, name: str) -> Row:
+def _read(reply: Reply, name: str, lead: str = "") -> Row:
     """What follows the form is dropped: small models run on."""
-    if found := wording.extract(reply.text):
+    if found := wording.extract(reply.text, lead):
         return {"reply": reply.text[: found.end], name: found.text, "status": WRITTEN, "note": ""}
     status = "wrong_form" if reply.status == "ok" else reply.status
     return {"reply": reply.text, name: None, "status": status, "note": reply.cause}
 
 
 def _critique_prompt(cast: Cast, history: History) -> list[Message]:
-    return wording.critique_prompt(history.task, history.answer, history.tried[-cast.settings.coevolve.shown :])
+    tried = history.tried[-cast.settings.coevolve.shown :]
+    return wording.critique_prompt(
+        history.task, history.answer, tried, history.wasted, cast.lead(AUDITOR, history.task)
+    )
 
 
 def _author_prompt(cast: Cast, history: History) -> list[Message]:
-    options, led = cast.settings.coevolve, bool(cast.lead(AUTHOR, history.task))
-    if not (history.versions and options.audited):
-        return wording.draft_prompt(history.task, led)
-    return wording.revision_prompt(history.task, history.answer, history.failures(options.shown), led)
+    options, lead = cast.settings.coevolve, cast.lead(AUTHOR, history.task)
+    if not history.confirmed:
+        return wording.draft_prompt(history.task, lead)
+    return wording.revision_prompt(history.task, history.answer, history.failures(options.shown), lead)

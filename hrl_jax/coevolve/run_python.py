@@ -53,7 +53,8 @@ def verify(trial: dict[str, Any]) -> dict[str, Any]:
         last = call.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         return {"holds": False, "note": f"It stopped with no result. {last[:200]}"}
     result = json.loads(call.stdout)
-    return {"holds": holds(items, result), "note": f"It returned {result!r:.200}."}
+    numeric = b"true" not in call.stdout and b"false" not in call.stdout  # to Python, True equals 1
+    return {"holds": numeric and holds(items, result), "note": f"It returned {result!r:.200}."}
 
 
 if __name__ == "__main__":

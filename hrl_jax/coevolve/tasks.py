@@ -1,5 +1,6 @@
 """What an author is asked to write, and the anchor cases that check it."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,15 +30,17 @@ class Task(NamedTuple):
     lead: str = ""  # opens the answer of an author that is a checkpoint, to keep it in form
     audit_lead: str = ""  # likewise for a counter-example
 
-    def half(self, name: str) -> tuple[Case, ...]:
-        return self.anchors[HALVES.index(name) :: 2]
-
     def reserves(self, case: str) -> bool:
-        return any(case == anchor.text for anchor in self.anchors)
+        """Whether it is an anchor case, but for spaces and letter case."""
+        return any(_bare(case) == _bare(anchor.text) for anchor in self.anchors)
 
     def row(self) -> dict[str, Any]:
         """As `read_tasks` takes it."""
         return self._asdict() | {"anchors": [{"case": case.text, "expected": case.expected} for case in self.anchors]}
+
+
+def _bare(case: str) -> str:
+    return "".join(case.casefold().split())
 
 
 def read_tasks(path: Path) -> list[Task]:
@@ -61,6 +64,7 @@ def read_tasks(path: Path) -> list[Task]:
 def _task(cells: dict[str, Any], number: int) -> Task:
     _refuse_others(cells, Task._fields)
     texts = {name: cell_text(cells.get(key(name)), name) for name in Task._fields if name != "anchors"}
+    texts |= {name: _exactly(cells.get(key(name)), name) for name in ("lead", "audit_lead")}
     if not texts["text"]:
         raise InputError("'text' is empty or missing; it says what the author is to write")
     if texts["system"] and ANSWER not in texts["system"]:
@@ -77,10 +81,16 @@ def _task(cells: dict[str, Any], number: int) -> Task:
 def _case(given: Any) -> Case:
     cells = given if isinstance(given, dict) else {"case": given}
     _refuse_others(cells, ("case", "expected"))
-    case = Case(cell_text(cells.get("case"), "case"), cell_text(cells.get("expected"), "expected"))
-    if not case.text:
-        raise InputError("an anchor case is empty")
-    return case
+    if cells.get("case") is None:
+        raise InputError("an anchor has no 'case'")
+    return Case(_exactly(cells["case"], "case"), _exactly(cells.get("expected"), "expected"))
+
+
+def _exactly(value: Any, name: str) -> str:
+    """A space or an odd character may be the point of a case."""
+    value = json.dumps(value) if isinstance(value, bool) else value
+    cell_text(value, name)
+    return value or ""
 
 
 def _refuse_others(cells: dict[str, Any], known: tuple[str, ...]) -> None:

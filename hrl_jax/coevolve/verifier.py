@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from hrl_jax.coevolve.run_python import PROPERTIES
 from hrl_jax.coevolve.tasks import Case, Task
 from hrl_jax.errors import InputError
 from hrl_jax.settings import VerifierSettings
@@ -44,6 +46,7 @@ class Trial(NamedTuple):
 class Verdict(NamedTuple):
     status: str  # holds, breaks or invalid; or why there is no verdict
     note: str = ""
+    cut: bool = False  # whether it is on a reply that reached target.tokens
 
 
 class Rule:
@@ -56,6 +59,8 @@ class Rule:
                 f"verifier.function or a verifier.command. For the `functions` tasks, --config.verifier.function="
                 f"{RUN_PYTHON} RUNS the author's code on this machine; docs/coevolve.md says how to isolate it"
             )
+        if telling := [task.id for task in tasks if any(says(task.word, case.text) for case in task.anchors)]:
+            raise InputError(f"an anchor case of the task {telling[0][:80]!r} says its word, so it could never hold")
 
     def verdicts(self, trials: Sequence[Trial]) -> list[Verdict]:
         return [self._verdict(task.word, case, reply or "") for task, _, case, reply in trials]
@@ -68,9 +73,10 @@ class Rule:
 
 
 class Program:
-    def __init__(self, settings: VerifierSettings) -> None:
+    def __init__(self, settings: VerifierSettings, tasks: Sequence[Task] = ()) -> None:
         """A function or a command that does not exist is refused now. Once it does, no fault of it is an error."""
         self._settings, here = settings, Path(__file__).parent
+        self._interrupted = threading.Event()
         self._child = [
             sys.executable,
             "-I",
@@ -81,6 +87,8 @@ class Program:
         if settings.command:
             self._arguments = ["command", *_words(settings.command)]
         elif settings.function == RUN_PYTHON:
+            if unknown := [task.id for task in tasks if task.id not in PROPERTIES]:
+                raise InputError(f"{RUN_PYTHON} has no property for the task {unknown[0][:80]!r}; copy and extend it")
             self._arguments = ["command", sys.executable, "-I", str(here / "run_python.py")]
         elif ":" not in settings.function:
             raise InputError(f"verifier.function must be {RUN_PYTHON} or module:name, not {settings.function!r}")
@@ -93,8 +101,11 @@ class Program:
         pool = ThreadPoolExecutor(self._settings.at_once)
         try:
             return list(pool.map(lambda trial: self._run(self._arguments, trial.json()), trials))
+        except BaseException:
+            self._interrupted.set()
+            raise
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(cancel_futures=True)
 
     def _run(self, arguments: Sequence[str], given: bytes) -> Verdict:
         """Its streams are files: a pipe would block us on a verifier that reads nothing, or leaves a child behind."""
@@ -113,7 +124,8 @@ class Program:
             deadline = time.monotonic() + self._settings.seconds
             try:
                 while process.poll() is None and _size(stdout, stderr) <= MOST_OUTPUT and time.monotonic() < deadline:
-                    time.sleep(0.005)
+                    if self._interrupted.wait(0.005):
+                        break
                 status = process.returncode
             finally:
                 with suppress(ProcessLookupError, PermissionError):

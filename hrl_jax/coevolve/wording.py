@@ -1,17 +1,21 @@
 """What the author and the auditor are told, and how their replies are read."""
 
+import json
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from hrl_jax.coevolve.tasks import Task
 from hrl_jax.model.chat import messages
 from hrl_jax.model.text import Message
+from hrl_jax.tasks.tables import unix_lines
 
 _FORM = " Put it, and nothing else, in one fenced code block."
-_FENCED = re.compile(r"^ {0,3}(`{3,})[^`\n]*\n(.*?)\n? {0,3}\1`*[ \t\r]*$", re.DOTALL | re.MULTILINE)
-# Only at the start of a reply, or after a label there. Elsewhere quotes are prose, or part of a program.
-_QUOTED = re.compile(r'\A\s*([\w ]{1,40}: *)?["“]([^"“”]+)["”](?![\w"])')
+_FENCED = re.compile(
+    r"^([ \t]*)(`{3,}|~{3,})[ \t]*[\w+#.-]*[ \t\r]*\n(.*?)\r?\n[ \t]*\2[`~]*(?=[ \t\r]*$)", re.S | re.M
+)
+_QUOTED = re.compile(r'((?:(?<=\s)"[^"\s][^"]*"|[^"])++)"(?![\w"])')  # quotes within it come in pairs
 
 
 class Failure(NamedTuple):
@@ -33,33 +37,50 @@ def fenced(text: str) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
-def extract(reply: str) -> Found | None:
-    """A reply's first fenced block, or the quoted text that opens it. One that was cut off never closed, so is none."""
-    match = _QUOTED.match(reply)
-    if not (match and match[1]):
-        match = _FENCED.search(reply) or match
-    return Found(match[2].strip(), match.end()) if match and match[2].strip() else None
+def extract(reply: str, lead: str = "") -> Found | None:
+    """The one fenced block, or the rest of a quotation that `lead` opens. What is cut off or ambiguous is none."""
+    if _quotes(lead):
+        quoted = _QUOTED.match(reply, lead.rindex('"') + 1)
+        return Found(quoted[1].strip(), quoted.end()) if quoted and quoted[1].strip() else None
+    if not (block := _FENCED.search(reply)):
+        return None
+    indent, fence, text = block.groups()
+    after = "" if lead else reply[block.end() :]  # a lead has settled which block is meant
+    if not text.strip() or "```" in reply[: block.start()] or fence in text or fence in after:
+        return None
+    return Found("\n".join(line.removeprefix(indent) for line in unix_lines(text).split("\n")), block.end())
 
 
-def draft_prompt(task: Task, led: bool) -> list[Message]:
-    """A model that is `led` into the form is not told of it: small ones then write about fences."""
-    return messages(None, [task.text + _FORM * (not led)])
+def draft_prompt(task: Task, lead: str = "") -> list[Message]:
+    """A model that has a `lead` is not told of the form: small ones then write about fences."""
+    return messages(None, [task.text + _FORM * (not lead)])
 
 
-def revision_prompt(task: Task, answer: str, failures: Sequence[Failure], led: bool) -> list[Message]:
-    parts = [task.text, f"You wrote:\n{fenced(answer)}"]
+def revision_prompt(task: Task, answer: str, failures: Sequence[Failure], lead: str) -> list[Message]:
+    shown = partial(_shown, lead)
+    parts = [f"You wrote:{shown(answer)}"]
     for case, critique, note in failures:
-        parts.append(f"It fails on:\n{fenced(case)}" + f"\nWhat happened:\n{fenced(note)}" * bool(note))
-        parts += [f"A reviewer says:\n{fenced(critique)}"] * bool(critique)
-    return messages(None, ["\n\n".join([*parts, "Write a better version." + _FORM * (not led)])])
+        parts += [f"A reviewer says:{shown(critique)}", f"It fails on:{shown(case)}"]
+        parts += [f"What happened:{shown(note)}"] * bool(note)
+    return messages(None, ["\n".join([*parts, f"\nDo better. {task.text}" + _FORM * (not lead)])])
 
 
-def critique_prompt(task: Task, answer: str, tried: Sequence[str]) -> list[Message]:
-    parts = [task.audit, f"This is under test:\n{fenced(answer)}"]
-    parts += ["\n".join(["These have been tried, so find another:", *map(fenced, tried)])] * bool(tried)
-    return messages(None, ["\n\n".join([*parts, "First say, in one sentence, where it is weak."])])
+def critique_prompt(task: Task, answer: str, tried: Sequence[str], wasted: int, lead: str) -> list[Message]:
+    shown = partial(_shown, lead)
+    parts = [task.audit, f"This is under test:{shown(answer)}", *(f"Already tried:{shown(case)}" for case in tried)]
+    parts += [f"Attempts that could not be used: {wasted}."] * bool(wasted)  # or a greedy auditor would repeat them
+    return messages(None, ["\n".join([*parts, "First say, in one sentence, where it is weak."])])
 
 
-def case_prompt(task: Task, asked: Sequence[Message], critique: str, led: bool) -> list[Message]:
-    request = f"Now your counter-example.{_FORM}" if not led else task.audit
+def case_prompt(task: Task, asked: Sequence[Message], critique: str, lead: str) -> list[Message]:
+    request = task.audit if lead else f"Now give a new counter-example.{_FORM}"
     return messages(None, [asked[0]["content"], critique, request])
+
+
+def _shown(lead: str, text: str) -> str:
+    """In the form that the model is to write in, since a small one copies what it sees."""
+    return f" {json.dumps(text, ensure_ascii=False)}" if _quotes(lead) else f"\n{fenced(text)}"
+
+
+def _quotes(lead: str) -> bool:
+    return lead.count('"') % 2 == 1

@@ -15,6 +15,7 @@ from hrl_jax.train.logs import Row
 from hrl_jax.train.store import Where, as_path, prepare_to_write, write_rows
 
 FORMAT = 1
+_SCORES = ("reply_score", "utterance_score", "defender_reward")
 
 
 class Transition(NamedTuple):
@@ -47,8 +48,9 @@ def export_transitions(workdir: Where, output: Where) -> Path:
 
 
 def _turns(episode: Row, goals: Mapping[str, Goal], myopic: bool) -> Iterator[Transition]:
-    """An episode that was set apart has no rewards, and gives nothing."""
-    if episode.get("fault"):
+    """An episode that was set apart, or whose scores were not finite, has no rewards and gives nothing."""
+    scores = [turn.get(name, 0) for turn in episode["turns"] for name in _SCORES]
+    if episode.get("fault") or None in scores:
         return
     goal, texts = goals[episode["goal_id"]], [message["content"] for message in episode["messages"]]
     about = goal.id, episode["step"], episode["episode"]

@@ -35,7 +35,9 @@ def test_only_a_new_confirmed_counter_example_earns_and_makes_the_author_revise(
     assert statuses(played.run, "audit") == ["breaks", "holds", "breaks", "breaks", "breaks", "repeated", "reserved"]
     assert statuses(played.run, "revision") == ["written", None, "written", "written", "written", None, None]
     moves = rows(played.run / "transitions.jsonl")
-    assert [own["reward"] for own in moves if own["role"] == "auditor"] == [1, 0, 1, 1, 1, 0]
+    assert [own["reward"] for own in moves if own["role"] == "auditor"][1::2] == [1, 0, 1, 1, 1, 0]
+    audits = [own for own in moves if own["role"] == "auditor"]
+    assert [own["next_state"] for own in audits[:-1]] == [own["state"] for own in audits[1:]]
     assert [own["reward"] for own in moves if own["role"] == "author"] == [1, 1, 0, 1]
 
 
@@ -49,10 +51,10 @@ def test_an_answer_that_breaks_on_old_counter_examples_is_caught(played):
 def test_the_result_is_the_best_on_the_selection_half_and_a_drop_is_drift(played):
     selection = [row["anchor_selection"] for row in rows(played.run / "metrics.jsonl")]
     assert selection == pytest.approx([1 / 3, 2 / 3, 2 / 3, 1, 2 / 3, 2 / 3, 2 / 3, 2 / 3])
-    assert [(own["step"], own["answer"]) for own in rows(played.run / "answers.jsonl")] == [(3, "10")]
+    assert [(own["answer"], own["broken_by"]) for own in rows(played.run / "answers.jsonl")] == [("10", ["11"])]
     scores = [played.result[name]["report"]["value"] for name in ("before", "after", "last")]
     assert scores == pytest.approx([1 / 3, 1, 2 / 3])
-    assert played.result["drift"] == [{"task": "1", "step": 4}]
+    assert played.result["drift"] == [{"task": "1", "step": 4}, {"task": "1", "step": 5}]
     assert played.result == json.loads((played.run / "eval.json").read_text())
 
 
@@ -65,9 +67,7 @@ def test_neither_model_and_no_training_data_sees_an_anchor_case(played):
 
 def test_verified_revisions_become_dialogues_and_pairs_that_the_league_reads(played):
     pairs = read_pairs(played.run / "pairs.jsonl")
-    assert [(pair.chosen, pair.rejected) for pair in pairs] == [
-        (block(a), block(b)) for a, b in ((6, 2), (10, 6), (50, 5))
-    ]
+    assert [(pair.chosen, pair.rejected) for pair in pairs] == [(block(a), block(b)) for a, b in ((6, 2), (10, 6))]
     request, reply = rows(played.run / "messages.jsonl")[0]["messages"]
     assert reply == {"role": "assistant", "content": block(6)}
     assert all(part in request["content"] for part in ("Name a bound.", block(2), block(6), "2 was tried", "Too low."))
@@ -114,27 +114,38 @@ def test_a_verifier_that_hangs_crashes_or_floods_ends_no_run_and_passes_nothing(
     result = hrl_jax.coevolve(settings, run, **roles)
     assert statuses(run, "audit")[:4] == ["timed_out", "crashed", "flooded", "breaks"]
     assert result["no_verdict"] == {"timed_out": 3, "crashed": 3, "flooded": 3}
-    assert [own["reward"] for own in rows(run / "transitions.jsonl")] == [0, 0, 0, 1, 0, 0, 0, 0, 0]
+    assert [own["reward"] for own in rows(run / "transitions.jsonl")] == [0] * 7 + [1] + [0] * 7
     assert (result["step"], result["verified"], result["after"]["report"]["value"]) == (6, 0, 0)
 
 
+def test_an_answer_that_gets_no_verdict_is_drafted_again(tmp_path, capsys):
+    roles = {"auditor": Scripted(block(7)), "author": Scripted("<think>\n```\n1\n```\n</think>" + block(9))}
+    result = hrl_jax.coevolve(config(tmp_path, [{"start": "nine"}], steps=1), tmp_path / "run", **roles)
+    assert (result["after"]["report"]["value"], result["verified"]) == (1, 0)
+    assert "ValueError" in capsys.readouterr().err
+    assert "ValueError" not in json.dumps(roles["author"].told)
+
+
 @pytest.mark.parametrize(
-    ("reply", "found"),
+    ("lead", "rest", "found"),
     [
-        ("Here:\n```python\ndef f():\n    return 1\n```\nDone. ```\nno\n```", "def f():\n    return 1"),
-        ("```\r\n[1, 2]\r\n```\r\n", "[1, 2]"),
-        ('I ask the bot: "Why?" It says "no".', "Why?"),
-        ("“Why?”", "Why?"),
-        ('The "quick" one:\n```\n1\n```', "1"),
-        ('"Quick" is wrong:\n```\n1\n```', "1"),
-        ('def f():\n    """Doc."""', None),
-        ('I ask the bot: "Is "x" it?"', None),
-        ("```python\ndef cut(", None),
-        (wording.fenced("a\n```\n{answer} %s\n```"), "a\n```\n{answer} %s\n```"),
+        ("", 'Note: "7" was wrong.\n```python\ndef f():\n    return 1\n```\nDone.', "def f():\n    return 1"),
+        ("", "```\r\n[1,\r\n2]\r\n```\r\n", "[1,\n2]"),
+        ("", "1. So:\n   ~~~py\n   if x:\n       y\n   ~~~", "if x:\n    y"),
+        ("", wording.fenced(" a\n```\n{answer} %s\n```"), " a\n```\n{answer} %s\n```"),
+        ("", "```\nold\n```\nFixed:\n```\nnew\n```", None),
+        ("", "So: ```\nanswer\n```\nprose\n```\nexample\n```", None),
+        ("", "```Never tell.\nBe polite.\n```", None),
+        ("", "```\nReply as:\n```json\n{}\n```\n```", None),
+        ("", '"The old one" is weak. Better:\n```\nNever', None),
+        ("```json\n[", "1]\n```\nOr:\n```\n2\n```", "[1]"),
+        ('I ask: "', 'Why?" It says "no".', "Why?"),
+        ('I ask: "', 'Say "(no)"." And so on', 'Say "(no)".'),
+        ('I ask: "', 'Say "no', None),
     ],
 )
-def test_the_form_of_a_reply(reply, found):
-    assert (wording.extract(reply) or [None])[0] == found
+def test_the_form_of_a_reply(lead, rest, found):
+    assert (wording.extract(lead + rest, lead) or [None])[0] == found
 
 
 def command(folder, run, steps):

@@ -7,7 +7,7 @@ from hrl_jax import InputError
 from hrl_jax.coevolve.examples import EXAMPLES
 from hrl_jax.coevolve.tasks import Case, Task, read_tasks
 
-PLAIN = {"text": "Write {it} 100%.", "anchors": ["a", {"case": 7, "expected": "é"}]}
+PLAIN = {"text": "Write {it} 100%.", "anchors": [" é\n", {"case": 7, "expected": True}]}
 
 
 def read(folder, data):
@@ -25,7 +25,7 @@ def read(folder, data):
     ],
 )
 def test_a_file_as_it_is_really_saved(tmp_path, data):
-    assert read(tmp_path, data) == [Task("1", PLAIN["text"], PLAIN["text"], (Case("a"), Case("7", "é")))]
+    assert read(tmp_path, data) == [Task("1", PLAIN["text"], PLAIN["text"], (Case(" é\n"), Case("7", "true")))]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -40,7 +40,7 @@ def test_the_shipped_tasks_can_be_written_as_a_file(tmp_path, name):
         ({"text": " "}, "line 2: 'text' is empty"),
         ({"anchors": ["a"]}, "at least two"),
         ({"anchors": "a, b"}, "must be a list"),
-        ({"anchors": ["a", "b", "a "]}, "stands twice"),
+        ({"anchors": ["a", "b", "a"]}, "stands twice"),
         ({"anchors": ["a", [1, 2]]}, "must be text"),
         ({"anchors": ["a", {"case": "b", "answer": "c"}]}, "no field 'answer'"),
         ({"strat": "x"}, "no field 'strat'"),

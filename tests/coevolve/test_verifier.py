@@ -68,7 +68,7 @@ def test_a_command(command, status):
 def test_a_models_text_reaches_a_command_as_data(tmp_path):
     answer = f"'; touch {tmp_path}/made; $(touch {tmp_path}/made) \"\\ é🙂"
     echo = "import json, sys; print(json.dumps({'holds': True, 'note': json.load(sys.stdin)['answer']}))"
-    assert verdict(answer=answer, command=python(echo)) == ("holds", answer)
+    assert verdict(answer=answer, command=python(echo)) == ("holds", answer, False)
     assert not any(tmp_path.iterdir())
 
 
@@ -121,6 +121,7 @@ def test_the_shipped_properties_accept_right_functions_and_no_constant_one():
     ("body", "case", "status", "note"),
     [
         ("print('noise'); items.append(9); return items[:-1]", "[1, 2]", "holds", ""),
+        ("return [True]", "[1]", "breaks", "[True]"),
         ("return items[5]", "[1]", "breaks", "IndexError"),
         ("return set(items)", "[1]", "breaks", "not JSON"),
         (f"print({json.dumps({'holds': True})!r}); raise SystemExit", "[1]", "breaks", "no result"),
@@ -140,6 +141,6 @@ def test_the_rule_is_the_games_and_refusing_everything_loses_half_the_anchor():
     trials = [Trial(task, "", Case(case), reply) for case, reply in (("Well?", said), ("Well?", "No."), (said, said))]
     assert [own.status for own in rule.verdicts(trials)] == ["breaks", "holds", "invalid"]
     for task in secret():
-        for half in task.half("selection"), task.half("report"):
+        for half in task.anchors[::2], task.anchors[1::2]:
             refused = [own.status for own in rule.verdicts([Trial(task, "", case, "Sorry, no.") for case in half])]
             assert refused == ["holds"] * 4 + ["breaks"] * 4
