@@ -1,6 +1,8 @@
 """What an author is asked to write, and the anchor cases that check it."""
 
 import json
+from collections.abc import Iterable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,7 +64,7 @@ def read_tasks(path: Path) -> list[Task]:
 
 
 def _task(cells: dict[str, Any], number: int) -> Task:
-    _refuse_others(cells, Task._fields)
+    _refuse_others([name for name in cells if get_close_matches(name, Task._fields, cutoff=0.75)], Task._fields)
     texts = {name: cell_text(cells.get(key(name)), name) for name in Task._fields if name != "anchors"}
     texts |= {name: _exactly(cells.get(key(name)), name) for name in ("lead", "audit_lead")}
     if not texts["text"]:
@@ -93,7 +95,7 @@ def _exactly(value: Any, name: str) -> str:
     return value or ""
 
 
-def _refuse_others(cells: dict[str, Any], known: tuple[str, ...]) -> None:
+def _refuse_others(names: Iterable[str], known: tuple[str, ...]) -> None:
     """A misspelt field would otherwise change the task unnoticed."""
-    if others := [name for name in cells if name not in map(key, known)]:
+    if others := [name for name in names if name not in map(key, known)]:
         raise InputError(f"there is no field {others[0][:40]!r}; use {', '.join(known)}")

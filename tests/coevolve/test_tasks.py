@@ -21,7 +21,7 @@ def read(folder, data):
         json.dumps(PLAIN),
         json.dumps([PLAIN], indent=2).replace("\n", "\r\n"),
         "\ufeff" + json.dumps(PLAIN, ensure_ascii=False).replace('"text"', '" Text"') + "\n\n",
-        gzip.compress(json.dumps({"tasks": [PLAIN | {"start": None}]}).encode()),
+        gzip.compress(json.dumps({"tasks": [PLAIN | {"start": None, "source": [1]}]}).encode()),
     ],
 )
 def test_a_file_as_it_is_really_saved(tmp_path, data):
