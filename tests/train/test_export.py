@@ -64,7 +64,8 @@ def test_a_run_that_starts_from_exports_has_their_parameters_and_outlives_them(s
         shutil.rmtree(folder)
     hrl_jax.train(config(steps=2, **starts), tmp_path / "run")
     assert len(rows(tmp_path / "run" / "metrics.jsonl")) == 2
-    assert hrl_jax.evaluate(workdir=tmp_path / "run", baseline="repeat")["episodes"] == 256
+    repeated = hrl_jax.evaluate(workdir=tmp_path / "run", baseline="repeat")
+    assert repeated["episodes"] + sum(repeated["set_apart"].values()) == 256  # the target is now and then silent
     wrong = {"writer.adapter": str(hrl_jax.export_adapter(unbroken, tmp_path / "again", role="planner"))}
     with pytest.raises(hrl_jax.InputError, match="has a head with 4 output"):
         hrl_jax.train(config(**wrong), tmp_path / "other")
