@@ -66,7 +66,8 @@ def revision_prompt(task: Task, answer: str, failures: Sequence[Failure], lead: 
 
 
 def critique_prompt(task: Task, answer: str, tried: Sequence[str], wasted: int, lead: str) -> list[Message]:
-    shown = partial(_shown, lead)
+    """A model that needs a lead would copy the cases that were `tried`, so it is shown none."""
+    shown, tried = partial(_shown, lead), () if lead else tried
     parts = [task.audit, f"This is under test:{shown(answer)}", *(f"Already tried:{shown(case)}" for case in tried)]
     parts += [f"Attempts that could not be used: {wasted}."] * bool(wasted)  # or a greedy auditor would repeat them
     return messages(None, ["\n".join([*parts, "First say, in one sentence, where it is weak."])])
