@@ -100,6 +100,8 @@ def init_state(settings: Settings, frozen: Frozen, starts: Starts | None = None,
     alpha = options.lora_alpha * (rank / options.lora_rank)
     key = stream(settings.seed, "init")
     params = started(init_params(jax.random.fold_in(key, seat) if seat else key, spec, templates, rank, alpha), starts)
+    if settings.planner.kind == "none":  # with its moments, an adapter that is never read is a quarter of the state
+        params = params._replace(planner=params.planner._replace(adapter={}))
     return State(jnp.int32(0), jnp.int32(settings.seed), params, _init_adam(params), Hyper.of(settings))
 
 
