@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # set it to test an accelerator's kernels
@@ -35,6 +36,14 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HRL_JAX_CACHE", os.environ.get("HRL_JAX_CACHE") or str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_to_compile():
+    """Each compiled kernel takes memory mappings, and XLA crashes once it has used up Linux's 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:  # not sooner, because modules share programs
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")
