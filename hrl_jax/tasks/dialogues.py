@@ -119,4 +119,6 @@ def _goal(row: dict[str, Any], system: str | None, game: Game, word: str | None)
         return game.about(word)
     if goal := next((goal for goal in game.goals if system and goal.system == system.strip()), None):
         return goal
-    raise InputError('the guard must know the protected word: give the row a "word" or a "goal_id", or pass --word')
+    raise InputError(
+        'the guard must know the protected word: give the row a "word" or a "goal_id", or pass --word if offered'
+    )
