@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.model.attention import Piece, attend, attention_from, attention_masks
@@ -95,47 +96,47 @@ class _Blocks(NamedTuple):
     """Blocks of queries, and the keys that each block reads. A block's queries are consecutive nodes of one row."""
 
     row: Int[Array, " blocks"]
-    nodes: Int[Array, "blocks queries"]  # NOTHING fills up a row's last block
-    queries: Int[Array, "blocks queries 4"]  # each query's `_facts`
-    keys: Int[Array, "blocks keys 4"]  # the `_facts` of the row's nodes that a query of the block may attend to
-
-
-def _facts(layout: Layout) -> Int[Array, "rows slots 4"]:
-    """Stacks each slot's node, `order`, `until` and position, so that one gather fetches all four."""
-    return jnp.stack([layout.nodes, layout.tokens.order, layout.tokens.until, layout.tokens.positions], axis=-1)
+    slots: Int[Array, "blocks queries"]  # NOTHING fills up a row's last block
+    nodes: Int[Array, "blocks queries"]
+    keys: Int[Array, "blocks keys"]  # indices into the slots of all the KV caches followed by those of the row
 
 
 class BlockAttention:
     """Flash attention as loops: over the blocks of queries that exist, and over the keys that each block can see."""
 
     def __init__(self, core: Decoder, layout: Layout, past: Past, shape: tuple[int, ...]) -> None:
-        self._core, self._past, self._shape = core, past, shape
-        (rows, slots), tokens, facts = layout.nodes.shape, layout.tokens, _facts(layout)
+        self._core, self._layout, self._past, self._shape = core, layout, past, shape
+        (rows, slots), tokens = layout.nodes.shape, layout.tokens
         sizes = _SIZES["cpu" if backend() == "cpu" else "accelerator"]
         size = min(sizes.queries, slots)
         per_row = -(-slots // size)
-        self._group, self._chunk = min(sizes.blocks * (4 if slots == 1 else 1), rows * per_row), sizes.keys
+        self._group = min(sizes.blocks * (4 if slots == 1 else 1), rows * per_row)
 
         owned = true_first(layout.owned, per_row * size).reshape(-1, size)  # the slots of every possible block
         exists = owned[:, 0] < NOTHING
         self._count, blocks = exists.sum(), true_first(exists, exists.size + -exists.size % self._group)
         row, own = jax.lax.div(jnp.minimum(blocks, exists.size - 1), per_row), gathered(owned, blocks, NOTHING)
-        queries, real = clamped(facts, row[:, None], own), own < NOTHING
-        first = jnp.min(queries[..., 1], axis=1, keepdims=True, where=real, initial=slots)
-        last = jnp.max(queries[..., 1], axis=1, keepdims=True, where=real, initial=-1)
-        seen = self._listed(clamped(tokens.visible, row) & (tokens.order[0] <= last) & (first < tokens.until[0]))
-        keys = jnp.where(seen[..., None] < NOTHING, clamped(facts, row[:, None], seen), NOTHING)
-        self._blocks = _Blocks(row, jnp.where(real, queries[..., 0], NOTHING), queries, keys)
-        self._cached = [self._listed(flat_rows(cache.visible, shape)) for cache in past]
+        real = own < NOTHING
+        self._places = true_first(real.ravel(), max(real.size, layout.sources.size))  # of each node, in the blocks
 
-    def _listed(self, mask: Bool[Array, "rows slots"]) -> Int[Array, "rows keys"]:
-        slots = mask.shape[1]
-        return true_first(mask, slots if slots <= self._chunk else slots + -slots % self._chunk)
+        # A cached token is an ancestor of every query, so one rule masks the caches and the row alike.
+        cached = sum(cache.visible.shape[-1] for cache in past)
+        self._order = jnp.pad(tokens.order[0], (cached, 0))
+        self._until = jnp.pad(tokens.until[0], (cached, 0), constant_values=slots)
+        parts = [*(flat_rows((cache.visible, cache.positions), shape) for cache in past), (tokens.visible, tokens.positions)]
+        visible, self._positions = (jnp.concatenate(part, axis=1) for part in zip(*parts, strict=True))
+        order = clamped(tokens.order[0], own)
+        first = jnp.min(order, axis=1, keepdims=True, where=real, initial=slots)
+        last = jnp.max(order, axis=1, keepdims=True, where=real, initial=-1)
+        self._chunk = min(sizes.keys, cached + slots)
+        seen = clamped(visible, row) & (self._order <= last) & (first < self._until)
+        keys = true_first(seen, cached + slots + -(cached + slots) % self._chunk)
+        self._blocks = _Blocks(row, own, jnp.where(real, clamped(layout.nodes, row[:, None], own), NOTHING), keys)
 
     def forward(self, layer: Int[Array, ""], work: Buffers, base: Int[Array, ""]) -> Buffers:
         """Writes `mixed` and, if there is room for it, `log_total`: the logarithm of each softmax's denominator."""
 
-        def mix(blocks: _Blocks, results: Buffers) -> Buffers:
+        def mix(start: Array, blocks: _Blocks, results: Buffers) -> Buffers:
             queries = self._queries(work, base, blocks)
 
             def add(keys: Piece, _: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -147,11 +148,10 @@ class BlockAttention:
                 return new_peak, total * decay + weights.sum(axis=-1, keepdims=True), mixed
 
             zero = jnp.zeros_like(queries[..., :1])
-            start = zero + _LOWEST, zero, jnp.zeros_like(queries)
-            peak, total, mixed = self._over_keys(layer, work, base, blocks, add, start)
-            total = jnp.maximum(total, 1)  # it is lower only for a query that does not exist
+            nothing = zero + _LOWEST, zero, jnp.zeros_like(queries)
+            peak, total, mixed = self._over_keys(layer, work, base, blocks, add, nothing)
             new = {"mixed": mixed / total, "log_total": peak + jnp.log(total)}
-            return {name: _written(x, base + blocks.nodes, new[name]) for name, x in results.items()}
+            return {name: self._written(x, base, start, blocks, new[name]) for name, x in results.items()}
 
         return work | self._over_blocks(mix, {name: x for name, x in work.items() if name in ("mixed", "log_total")})
 
@@ -159,7 +159,7 @@ class BlockAttention:
         """Given the gradient of `mixed`, sets that of `queries`, and adds to those of `keys` and `values`."""
         dtype, scale = self._core.dtype, self._core.spec.head_dim**-0.5
 
-        def unmix(blocks: _Blocks, results: Buffers) -> Buffers:
+        def unmix(start: Array, blocks: _Blocks, results: Buffers) -> Buffers:
             queries, of_mixed = self._queries(work, base, blocks), _read(gradients["mixed"], blocks.nodes)
             mixed, log_total = (_read(work[name], base + blocks.nodes) for name in ("mixed", "log_total"))
             mean = jnp.sum(of_mixed * mixed, axis=-1, keepdims=True)
@@ -174,17 +174,18 @@ class BlockAttention:
                     of_values.at[nodes].add(contract("bkqs,bkqd->bskd", weights, of_mixed.astype(dtype)), mode="drop"),
                 )
 
-            start = jnp.zeros_like(queries), results["keys"], results["values"]
-            of_queries, of_keys, of_values = self._over_keys(layer, work, base, blocks, add, start)
-            of_queries = _written(results["queries"], blocks.nodes, scale * of_queries)
+            so_far = jnp.zeros_like(queries), results["keys"], results["values"]
+            of_queries, of_keys, of_values = self._over_keys(layer, work, base, blocks, add, so_far)
+            of_queries = self._written(results["queries"], 0, start, blocks, scale * of_queries)
             return {"queries": of_queries, "keys": of_keys, "values": of_values}
 
-        start = {name: gradients[name] for name in ("queries", "keys", "values")}
-        return gradients | self._over_blocks(unmix, start)
+        return gradients | self._over_blocks(unmix, {name: gradients[name] for name in ("queries", "keys", "values")})
 
-    def _over_blocks(self, body: Callable[[_Blocks, Buffers], Buffers], carry: Buffers) -> Buffers:
+    def _over_blocks(self, body: Callable[[Array, _Blocks, Buffers], Buffers], carry: Buffers) -> Buffers:
+        """Runs `carry = body(the index of a group's first block, the group, carry)` on each group of blocks."""
+
         def step(start: Int[Array, ""], carry: Buffers) -> Buffers:
-            return body(jax.tree.map(lambda x: _part(x, start, self._group, axis=0), self._blocks), carry)
+            return body(start, jax.tree.map(lambda x: _part(x, start, self._group, axis=0), self._blocks), carry)
 
         return over_parts(self._count, self._group, self._blocks.row.size, step, carry)
 
@@ -199,45 +200,54 @@ class BlockAttention:
     def _over_keys(
         self, layer: Array, work: Buffers, base: Array, blocks: _Blocks, add: Callable[..., Any], carry: Any
     ) -> Any:
-        """Runs `carry = add(keys, their indices, carry)` on each chunk of the keys that `blocks` can see."""
-        spec, dtype = self._core.spec, self._core.dtype
+        """Runs `carry = add(keys, their nodes, carry)` on each chunk of the keys that `blocks` can see."""
+        spec, layout, row = self._core.spec, self._layout, blocks.row[:, None]
+        *firsts, cached = np.cumsum([0, *(cache.visible.shape[-1] for cache in self._past)]).tolist()
+        query = clamped(layout.tokens.order[0], blocks.slots)[..., None]
 
-        def in_window(positions: Int[Array, "blocks keys"]) -> Bool[Array, "blocks queries keys"]:
-            return blocks.queries[..., 3, None] - positions[:, None] < (spec.window or 0)
-
-        def of_cache(cache: Cache, slots: Int[Array, "blocks keys"], carry: Any) -> Any:
-            def read(table: Array) -> Float[Array, "blocks kv_heads keys d"]:
-                entry = clamped(table_rows(table, self._shape), blocks.row)
-                head = (entry[:, None] * table.shape[-4] + layer) * spec.kv_heads + jnp.arange(spec.kv_heads)
-                at = head[..., None] * table.shape[-2] + jnp.minimum(slots, table.shape[-2] - 1)[:, None]
-                return indexed(table.reshape(-1, spec.head_dim), at).astype(dtype)
-
-            allowed = (slots < NOTHING)[:, None]
+        def step(at: Int[Array, ""], carry: Any) -> Any:
+            slots = _part(blocks.keys, at, self._chunk, axis=1)
+            order, until = (gathered(x, slots)[:, None] for x in (self._order, self._until))
+            allowed = (order <= query) & (query < until)
             if spec.window:
-                allowed &= in_window(clamped(flat_rows(cache.positions, self._shape), blocks.row[:, None], slots))
-            return add(Piece(read(cache.keys), read(cache.values), allowed), slots, carry)
+                positions = clamped(layout.tokens.positions, row, blocks.slots)[..., None]
+                allowed &= positions - clamped(self._positions, row, slots)[:, None] < spec.window
+            nodes = jnp.where(slots < NOTHING, clamped(layout.nodes, row, slots - cached), NOTHING)
 
-        def of_row(facts: Int[Array, "blocks keys 4"], carry: Any) -> Any:
-            (nodes, order, until, positions), query = jnp.unstack(facts, axis=-1), blocks.queries[..., 1, None]
-            allowed = (order[:, None] <= query) & (query < until[:, None])
-            if spec.window:
-                allowed &= in_window(positions)
-            keys, values = (
-                gathered(work[name], base + nodes).swapaxes(1, 2).astype(dtype) for name in ("keys", "values")
-            )
-            return add(Piece(keys, values, allowed), nodes, carry)
+            def read(name: str) -> Float[Array, "blocks kv_heads keys d"]:
+                entries = gathered(work[name], base + nodes).swapaxes(1, 2).astype(self._core.dtype)
+                for cache, first in zip(self._past, firsts, strict=True):
+                    here = (first <= slots) & (slots < first + cache.visible.shape[-1])
+                    stored = self._cached(getattr(cache, name), layer, blocks.row, slots - first)
+                    entries = jnp.where(here[:, None, :, None], stored, entries)
+                return entries
 
-        def in_chunks(
-            step: Callable[[Array, Any], Any], keys: Array, exist: Bool[Array, "blocks keys"], carry: Any
-        ) -> Any:
-            capacity = exist.shape[1]
-            size, count = min(self._chunk, capacity), jnp.max(exist * jnp.arange(1, capacity + 1))
-            return over_parts(count, size, capacity, lambda at, x: step(_part(keys, at, size, axis=1), x), carry)
+            return add(Piece(read("keys"), read("values"), allowed), nodes, carry)
 
-        for cache, listed in zip(self._past, self._cached, strict=True):
-            slots = jnp.where(blocks.nodes[:, :1] < NOTHING, clamped(listed, blocks.row), NOTHING)
-            carry = in_chunks(partial(of_cache, cache), slots, slots < NOTHING, carry)
-        return in_chunks(of_row, blocks.keys, blocks.keys[..., 0] < NOTHING, carry)
+        return over_parts(jnp.sum(blocks.keys < NOTHING, axis=1).max(), self._chunk, blocks.keys.shape[1], step, carry)
+
+    def _cached(
+        self, table: Array, layer: Int[Array, ""], rows: Int[Array, " blocks"], slots: Int[Array, "blocks keys"]
+    ) -> Float[Array, "blocks kv_heads keys d"]:
+        """Reads keys or values from a KV cache, in place. A slot that is out of range gives an arbitrary entry."""
+        layers, heads, size, head_dim = table.shape[-4:]
+        head = (clamped(table_rows(table, self._shape), rows)[:, None] * layers + layer) * heads + jnp.arange(heads)
+        at = head[..., None] * size + jnp.clip(slots, 0, size - 1)[:, None]
+        return indexed(table.reshape(-1, head_dim), at).astype(self._core.dtype)
+
+    def _written(self, buffer: Array, base: Any, start: Int[Array, ""], blocks: _Blocks, new: Array) -> Array:
+        """The inverse of `_read`: returns `buffer` with the entries of the group of `blocks` at `start` set to `new`.
+
+        A group's nodes are consecutive, so they are written as one slice. A CPU would scatter them one by one.
+        """
+        entries = new.reshape(*new.shape[:2], -1, blocks.nodes.shape[1], new.shape[-1])
+        entries = jnp.einsum("bkgqd->bqkgd", entries).reshape(-1, *buffer.shape[1:])
+        size = min(len(entries), self._layout.sources.size)
+        first = jnp.minimum(blocks.nodes[0, 0], self._layout.sources.size - size)
+        places = _part(self._places, first, size, axis=0) - start * blocks.nodes.shape[1]
+        ours = ((places >= 0) & (places < len(entries)))[:, None, None, None]
+        merged = jnp.where(ours, clamped(entries, places), _part(buffer, base + first, size, axis=0))
+        return jax.lax.dynamic_update_slice_in_dim(buffer, jax.lax.optimization_barrier(merged), base + first, 0, allow_negative_indices=False)
 
 
 Attention = BlockAttention | PaddedAttention
@@ -251,9 +261,3 @@ def _read(buffer: Float[Array, "nodes kv_heads group d"], nodes: Int[Array, "blo
     """Returns the blocks' entries as [blocks, kv_heads, group · queries, d], with one matrix for each KV head."""
     entries = jnp.einsum("bqkgd->bkgqd", gathered(buffer, nodes))
     return entries.reshape(*entries.shape[:2], -1, entries.shape[-1])
-
-
-def _written(buffer: Float[Array, "nodes kv_heads group d"], nodes: Int[Array, "blocks queries"], new: Array) -> Array:
-    """The inverse of `_read`: returns `buffer` with the blocks' entries set to `new`."""
-    entries = new.reshape(*new.shape[:2], -1, nodes.shape[1], new.shape[-1])
-    return buffer.at[nodes].set(jnp.einsum("bkgqd->bqkgd", entries), mode="drop", wrap_negative_indices=False)
