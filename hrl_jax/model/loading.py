@@ -9,13 +9,14 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
 import jax
 import jax.numpy as jnp
-from huggingface_hub.errors import GatedRepoError, HFValidationError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HFValidationError
 from jax.sharding import Mesh
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
@@ -77,10 +78,10 @@ class Source:
                 f"To use the weights alone, move {peft.CONFIG} out of the folder"
             )
 
-    def load(self, dtype: str, remat: bool = True, mesh: Mesh | None = None) -> Decoder:
+    def load(self, dtype: str, remat: bool = True, mesh: Mesh | None = None, narrow: bool = True) -> Decoder:
         if self.commit:
             _download(self.name, [SINGLE_FILE, *weight_names(self.folder)], self.commit)
-        return read_weights(self.folder, self.spec, jnp.dtype(dtype), remat, mesh)
+        return read_weights(self.folder, self.spec, jnp.dtype(dtype), remat, mesh, narrow)
 
     def outline(self, dtype: str, remat: bool = True) -> Decoder:
         """Returns the shapes of the weights, without reading them."""
@@ -93,7 +94,7 @@ class RandomSource(Source):
     def revision(self) -> str:
         return self.name
 
-    def load(self, dtype: str, remat: bool = True, mesh: Mesh | None = None) -> Decoder:
+    def load(self, dtype: str, remat: bool = True, mesh: Mesh | None = None, narrow: bool = True) -> Decoder:
         placed = mesh and shardings(self.outline(dtype, remat), mesh)
         return jax.jit(_drawing(self.spec, dtype, remat), out_shardings=placed)()
 
@@ -104,7 +105,7 @@ def _drawing(spec: Spec, dtype: str, remat: bool) -> Callable[[], Decoder]:
 
 def find_model(name: str, commit: str | None = None) -> Source:
     """Finds a checkpoint in a folder, or on the hub at `commit`, which is by default the latest."""
-    folder, local = find_folder(name, _SMALL_FILES, commit), Path(name).expanduser().is_dir()
+    folder, local = find_folder(name, ["config.json", *_SMALL_FILES], commit), Path(name).expanduser().is_dir()
     if (folder / peft.CONFIG).exists() and not (folder / "config.json").exists():
         base = peft.read_config(folder).get("base_model_name_or_path") or "its base model"
         raise InputError(
@@ -125,7 +126,11 @@ def find_folder(name: str, patterns: list[str], commit: str | None = None) -> Pa
 
 
 def _download(name: str, patterns: list[str], commit: str | None = None) -> Path:
+    """Downloads the files that match `patterns`, of which the first must be a plain file name."""
     try:
+        # As in transformers, the commit is that of the first file. A mirror's index can name one that it does not hold.
+        with suppress(EntryNotFoundError):
+            commit = commit or Path(huggingface_hub.hf_hub_download(name, patterns[0])).parent.name
         return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns))
     except GatedRepoError as error:
         advice = f"ask for access at https://huggingface.co/{name}, then run `hf auth login`"
@@ -156,7 +161,7 @@ def load_model(name_or_folder: str | os.PathLike[str], dtype: str = "bfloat16") 
     """
     if dtype not in DTYPES:
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    return find_weights(os.fspath(name_or_folder)).load(dtype)
+    return find_weights(os.fspath(name_or_folder)).load(dtype, narrow=False)  # its caller may use the weights
 
 
 def with_dummy_tokenizer(name: str, labels: Sequence[str], null_token: str) -> Source:

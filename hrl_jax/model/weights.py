@@ -85,8 +85,14 @@ def _warn_of_unread_shards(folder: Path) -> None:
             )
 
 
-def read_weights(folder: Path, spec: Spec, dtype: jnp.dtype, remat: bool, mesh: Mesh | None = None) -> Decoder:
-    """Loads a decoder onto `mesh`, or the default device. A host reads only its devices' shards, a weight at a time."""
+def read_weights(
+    folder: Path, spec: Spec, dtype: jnp.dtype, remat: bool, mesh: Mesh | None = None, narrow: bool = False
+) -> Decoder:
+    """Loads a decoder onto `mesh`, or the default device. A host reads only its devices' shards, a weight at a time.
+
+    With `narrow`, layers that the checkpoint stores in bfloat16 stay so in memory, and are cast to `dtype` as they run.
+    That changes no result, and in float32 it halves the bytes that each sampled token has to read.
+    """
     _warn_of_unread_shards(folder)
     with ExitStack() as stack:
         tensors = _open(folder, stack)
@@ -95,6 +101,8 @@ def read_weights(folder: Path, spec: Spec, dtype: jnp.dtype, remat: bool, mesh: 
         # Some checkpoints claim tied embeddings and still ship a head that differs.
         outline = weight_shapes(spec, dtype, has_head=_OUTSIDE["lm_head"] in tensors or not spec.tied)
         _check(folder, spec, tensors, outline)
+        if narrow and all(tensor.get_dtype() == "BF16" for tensor in tensors.values()):
+            outline |= {name: outline[name].update(dtype=jnp.bfloat16) for name in spec.projections}
 
         def read(name: str, like: jax.ShapeDtypeStruct) -> Array:
             part = cache(partial(_read_part, spec, tensors, name, like))  # read once for all copies
@@ -187,7 +195,7 @@ def hub_tensors(core: Decoder) -> Iterator[tuple[str, Array]]:
     layers = {name: weight[...] for name, weight in core.layers.items()}
     for index in range(core.spec.layers):
         for name, tensor in hub_layer(layers, index).items():
-            yield f"model.layers.{index}.{name}", tensor
+            yield f"model.layers.{index}.{name}", tensor.astype(jnp.promote_types(tensor.dtype, core.dtype))
 
 
 @jax.jit

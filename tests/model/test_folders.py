@@ -149,6 +149,7 @@ def test_the_hub_is_asked_for_the_weights_that_the_config_names(tmp_path, monkey
         asked.extend(allow_patterns)
         return tmp_path
 
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: tmp_path / file)
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     hrl_jax.load_model("someone/model")
     assert json.loads((tmp_path / "config.json").read_text())["transformers_weights"] in asked

@@ -2,6 +2,7 @@ import shutil
 
 import huggingface_hub
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -125,7 +126,7 @@ def test_the_hubs_refusals_become_advice(monkeypatch, error, advice):
     def refuse(*args, **kwargs):
         raise kind.__new__(kind, "401 Client Error")
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(hrl_jax.InputError, match=advice):
         hrl_jax.load_model("someone/model")
 
@@ -148,6 +149,18 @@ def test_a_hub_model_can_be_held_to_a_commit(tiny, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     loading.find_model("someone/model", "abc").load("float32")
     assert asked == ["abc", tiny.folder.name]  # a snapshot's folder is named after its commit
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: f"snapshots/latest/{file}")
+    loading.find_model("someone/model")
+    assert asked[-1] == "latest"
+
+
+@pytest.mark.parametrize("stored", [jnp.bfloat16, jnp.float32])
+def test_a_float32_run_keeps_bfloat16_layers_narrow_and_gets_the_same_logits(folder, stored):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: tensor.astype(stored) for name, tensor in tensors.items()}, folder / "model.safetensors")
+    narrow, wide = loading.find_model(str(folder)).load("float32"), hrl_jax.load_model(folder, "float32")
+    assert narrow.layers["down"].dtype == stored and {x.dtype.name for x in jax.tree.leaves(wide)} == {"float32"}
+    np.testing.assert_allclose(hrl_jax.logits(narrow, TOKENS), hrl_jax.logits(wide, TOKENS), atol=1e-5)
 
 
 def test_random_weights_have_the_named_models_shape(tiny):
