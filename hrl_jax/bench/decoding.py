@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from hrl_jax.bench.measuring import Benchmark, Program, Timer, Work, counted, timed
+from hrl_jax.bench.measuring import Benchmark, Program, Timer, Work, counted, is_one_processor, timed
 from hrl_jax.bench.results import Row
 from hrl_jax.errors import InputError
 from hrl_jax.model.cache import Cache
@@ -59,7 +59,7 @@ def _why_no_llama_cpp(mesh: Mesh) -> str | None:
         return f"{LLAMA_BENCH} is not on the PATH"
     if find_spec("gguf") is None:
         return "gguf is not installed"
-    return None if jax.default_backend() == "cpu" and mesh.size == 1 else "it is compared only on one CPU device"
+    return None if jax.default_backend() == "cpu" and is_one_processor(mesh) else "it is compared only on one CPU"
 
 
 def _ours(core: Decoder, mesh: Mesh, sizes: Sizes) -> Benchmark:

@@ -11,10 +11,11 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from hrl_jax.bench.results import Row
-from hrl_jax.hosts import on_any_host
+from hrl_jax.hosts import is_multihost, on_any_host
 from hrl_jax.model.flops import with_flops
 from hrl_jax.model.products import contract, step_options
 from hrl_jax.model.sharding import ROWS, WHOLE, fetch, on_mesh, put
+from hrl_jax.model.split import DATA
 from hrl_jax.progress import progress
 
 _NEEDS_WARMUP = 2.0  # seconds; in a longer call, the overhead of being the first is lost in the noise
@@ -74,12 +75,17 @@ class Program:
         return usage.temp_size_in_bytes + usage.output_size_in_bytes
 
 
+def is_one_processor(mesh: Mesh) -> bool:
+    """Whether `mesh` is one device, or one CPU that is split into devices which each hold all the weights."""
+    return mesh.size == 1 or (jax.default_backend() == "cpu" and not is_multihost() and mesh.shape[DATA] == mesh.size)
+
+
 def why_no_torch(mesh: Mesh, *packages: str) -> str | None:
     """Returns the reason why a PyTorch benchmark that needs `packages` cannot run here, or None if it can."""
     if missing := [name for name in packages if find_spec(name) is None]:
         return f"{missing[0]} is not installed"
-    if mesh.size > 1:
-        return "the PyTorch peers run on one device only"
+    if not is_one_processor(mesh):
+        return "the PyTorch peers run on one CPU or one GPU only"
     import torch
 
     usable = jax.default_backend() == "cpu" or (jax.default_backend() == "gpu" and torch.cuda.is_available())

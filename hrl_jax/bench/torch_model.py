@@ -186,4 +186,4 @@ class TorchModel:
         return self.products[max(size for size in self.products if size <= len(x))](x, matrix)
 
     def _shared(self, weight: Any) -> Tensor:
-        return torch.from_dlpack(weight).to(self.dtype)
+        return torch.from_dlpack(weight.addressable_data(0)).to(self.dtype)
