@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+_MANY_TOKENS = 64
+
 
 def backend() -> str:
     """Returns the platform being traced for: in `shard_map`, that of the mesh, which may differ from the local one."""
@@ -65,11 +67,12 @@ linear.defvjp(lambda *inputs: (linear(*inputs), inputs), _backward)
 def thin_linear(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"]
 ) -> Float[Array, "tokens outputs"]:
-    """Returns x @ weight.T for a few tokens, with no gradient.
+    """Returns x @ weight.T with no gradient.
 
-    XLA's CPU back end repacks a float32 product's right operand at every use, so here the weight goes on the left.
+    XLA's CPU back end repacks a float32 product's right operand at every use. For a few tokens, that costs more than
+    transposing them, so the weight goes on the left.
     """
-    if backend() != "cpu" or (weight.dtype == jnp.bfloat16 and not cpu_lacks_bfloat16()):
+    if len(x) >= _MANY_TOKENS or backend() != "cpu" or (weight.dtype == jnp.bfloat16 and not cpu_lacks_bfloat16()):
         return linear(x, weight)
     fixed = jax.lax.optimization_barrier  # or XLA would fold both transposes away
     return fixed(contract("oi,it->ot", fixed(x.T), weight, weight_first=True)).T

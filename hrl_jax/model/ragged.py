@@ -30,7 +30,8 @@ from hrl_jax.model.vmaps import across_vmaps, batch_shape, flat_rows
 Stream = Float[Array, "nodes part"]
 """The residual stream of every node, or this device's part of it."""
 
-_TILES = {"cpu": (8, 64), "accelerator": (256, 2048)}  # the fewest and the most tokens in a tile
+# The fewest tokens in a tile, the most in a pass of moderate size, and the most in any pass.
+_TILES = {"cpu": (8, 64, 128), "accelerator": (256, 2048, 2048)}
 
 
 class _Row(NamedTuple):
@@ -122,8 +123,9 @@ def _first_stream(core: Decoder, layout: Layout, stream: Float[Array, "rows toke
 
 def tile_size(slots: int) -> int:
     """Returns the tokens in a tile, for a pass over `slots`. Small tiles waste less, and large ones multiply faster."""
-    least, most = _TILES["cpu" if backend() == "cpu" else "accelerator"]
-    return min(max(1 << (slots // 4).bit_length() >> 1, least), most, slots)
+    least, usual, most = _TILES["cpu" if backend() == "cpu" else "accelerator"]
+    quarter = 1 << (slots // 4).bit_length() >> 1
+    return min(max(least, min(quarter, usual), quarter // 4), most, slots)
 
 
 def _capacity(slots: int) -> int:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from hrl_jax.model.attention import Piece, attend, attention_from, attention_masks
 from hrl_jax.model.batching import NOTHING, clamped, gathered, over_parts, true_first
-from hrl_jax.model.cache import Cache, Past
+from hrl_jax.model.cache import Past
 from hrl_jax.model.decoder import Decoder, layer_pieces
 from hrl_jax.model.kernels import FUSED_TOKENS, attend_fused
 from hrl_jax.model.layer import indexed
@@ -123,7 +123,10 @@ class BlockAttention:
         cached = sum(cache.visible.shape[-1] for cache in past)
         self._order = jnp.pad(tokens.order[0], (cached, 0))
         self._until = jnp.pad(tokens.until[0], (cached, 0), constant_values=slots)
-        parts = [*(flat_rows((cache.visible, cache.positions), shape) for cache in past), (tokens.visible, tokens.positions)]
+        parts = [
+            *(flat_rows((cache.visible, cache.positions), shape) for cache in past),
+            (tokens.visible, tokens.positions),
+        ]
         visible, self._positions = (jnp.concatenate(part, axis=1) for part in zip(*parts, strict=True))
         order = clamped(tokens.order[0], own)
         first = jnp.min(order, axis=1, keepdims=True, where=real, initial=slots)
@@ -247,7 +250,9 @@ class BlockAttention:
         places = _part(self._places, first, size, axis=0) - start * blocks.nodes.shape[1]
         ours = ((places >= 0) & (places < len(entries)))[:, None, None, None]
         merged = jnp.where(ours, clamped(entries, places), _part(buffer, base + first, size, axis=0))
-        return jax.lax.dynamic_update_slice_in_dim(buffer, jax.lax.optimization_barrier(merged), base + first, 0, allow_negative_indices=False)
+        return jax.lax.dynamic_update_slice_in_dim(
+            buffer, jax.lax.optimization_barrier(merged), base + first, 0, allow_negative_indices=False
+        )
 
 
 Attention = BlockAttention | PaddedAttention

@@ -28,7 +28,7 @@ def small_tiles():
     """Makes tiles and blocks so small that every loop runs several times on a few tokens."""
     with pytest.MonkeyPatch.context() as patch:
         for backend in "cpu", "accelerator":
-            patch.setitem(ragged._TILES, backend, (4, 8))
+            patch.setitem(ragged._TILES, backend, (4, 8, 8))
             patch.setitem(ragged_attention._SIZES, backend, ragged_attention._Sizes(2, 4, 8))
         patch.setattr(ragged_attention, "FUSED_TOKENS", 0)  # or an accelerator would not use blocks on such short rows
         yield
