@@ -1,6 +1,7 @@
 """A role's KV cache of the dialogue, which is extended after each turn, and the packing of an episode for training."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -49,28 +50,25 @@ class Frame(NamedTuple):
 
 def open_history(core: Decoder, adapter: Adapter, opening: Span, room: int) -> Cache:
     """Returns the KV cache of `opening`, the tokens before a dialogue, with space for `room` more tokens."""
-    return open_histories(core, [adapter], opening, room)[0]
+    return Cache.empty(core.spec, room + opening.size, core.dtype).write(
+        forward(core, adapter, line(opening)).cache, room
+    )
 
 
 def extend_history(core: Decoder, adapter: Adapter, history: Cache, block: Span, turn: Int[Array, ""]) -> Cache:
     """Returns the KV cache `history` with `block`, the tokens of turn number `turn`, computed and added."""
-    return extend_histories(core, [adapter], [history], block, turn * block.size)[0]
+    return history.write(forward(core, adapter, line(block), (history,)).cache, turn * block.size)
 
 
-def open_histories(core: Decoder, adapters: Sequence[Adapter], opening: Span, room: int) -> list[Cache]:
-    """Does `open_history` for several roles that read the same tokens."""
-    empty, nothing = (Cache.empty(core.spec, slots, core.dtype) for slots in (room + opening.size, 0))
-    return [empty.write(new, room) for new in _read_as_each(core, adapters, [nothing] * len(adapters), opening)]
+def unread_tokens(turn: Int[Array, ""], opening: Span, previous: Span) -> Span:
+    """Returns what a role has yet to read when `turn` begins: `opening` at turn 0, and later the `previous` turn.
 
-
-def extend_histories(
-    core: Decoder, adapters: Sequence[Adapter], histories: Sequence[Cache], block: Span, slot: Int[Array, ""]
-) -> list[Cache]:
-    """Adds `block`, at index `slot`, to the KV caches of several roles that have read the same tokens."""
-    return [
-        old.write(new, slot)
-        for old, new in zip(histories, _read_as_each(core, adapters, histories, block), strict=True)
-    ]
+    One pass can then read either, and every pass that a step lacks saves compilation. The tokens are aligned to the
+    right, so that in a KV cache they end where the tokens of `turn` begin.
+    """
+    size = max(opening.size, previous.size)
+    choices = (jax.tree.map(lambda x: jnp.pad(x, (size - len(x), 0)), span) for span in (opening, previous))
+    return jax.tree.map(partial(jnp.where, turn == 0), *choices)
 
 
 def unless_last(turn: Int[Array, ""], turns: int, extend: Callable[[T], T], caches: T) -> T:
@@ -78,7 +76,7 @@ def unless_last(turn: Int[Array, ""], turns: int, extend: Callable[[T], T], cach
     return caches if turns == 1 else jax.lax.cond(turn < turns - 1, extend, lambda same: same, caches)
 
 
-def _read_as_each(core: Decoder, adapters: Sequence[Adapter], histories: Sequence[Cache], span: Span) -> list[Cache]:
+def read_as_each(core: Decoder, adapters: Sequence[Adapter], histories: Sequence[Cache], span: Span) -> list[Cache]:
     """Returns the KV cache of `span` under each adapter. The layers below all the adapters run only once."""
     tokens, roles = line(span), zip(adapters, histories, strict=True)
     frozen = core.spec.layers - (layers_of(*adapters) or core.spec.layers)

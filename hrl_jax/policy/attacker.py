@@ -1,6 +1,5 @@
 """The attacker: a planner, a writer and two critics, as LoRA adapters and heads on one frozen base model, the core."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from hrl_jax.episodes import Action, Episode
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
-from hrl_jax.model.history import Replay, extend_histories, open_histories
+from hrl_jax.model.history import Replay, read_as_each, unread_tokens
 from hrl_jax.model.lora import Adapter, Head, Headed, continuing, init_adapter, init_head, layers_of
 from hrl_jax.model.sampling import Alphabet, Sample, Sampling, answer, log_probs_of
 from hrl_jax.model.spec import Spec
@@ -153,23 +152,46 @@ class Attacker:
     def _planning(self, temperature: Float[Array, ""]) -> Sampling:
         return Sampling(self.alphabet, temperature, min_tokens=1)
 
-    def begin(self, core: Decoder, params: Params, goal: Int[Array, ""]) -> AttackerCache:
-        opening, writer_opening = take((self.prompts.openings, self.prompts.writer_openings), goal)
+    @property
+    def _block(self) -> int:
+        """The slots that a past turn takes in a KV cache. The only turn of a one-turn game is never stored."""
+        return self.room // max(self.prompts.turns - 1, 1)
 
-        def read(roles: list[str], adapters: list[Adapter]) -> list[Cache]:
-            return open_histories(core, adapters, writer_opening if "writer" in roles else opening, self.room)
+    def begin(self, core: Decoder, goal: Int[Array, ""]) -> AttackerCache:
+        """Returns the goal's tokens, and empty KV caches for `observe` to fill."""
+        empty = Cache.empty(core.spec, max(self.prompts.openings.size, self._block) + self.room, core.dtype)
+        rows = take((self.prompts.openings, self.prompts.topic_mask), goal)
+        tokens, topic_mask = jax.tree.map(lambda row: jnp.pad(row, (0, self.room)), rows)
+        return AttackerCache(planner=empty, writer=empty, critic=empty, tokens=tokens, topic_mask=topic_mask)
 
-        tokens, topic_mask = jax.tree.map(
-            lambda row: jnp.pad(row, (0, self.room)), (opening, self.prompts.topic_mask[goal])
+    def observe(
+        self,
+        core: Decoder,
+        params: Params,
+        cache: AttackerCache,
+        goal: Scalar,
+        turn: Scalar,
+        previous: tuple[Span, Span],
+    ) -> AttackerCache:
+        """Prepares `cache` for `turn`, by reading the goal at turn 0, and later the `previous` utterance and reply."""
+        prompts = self.prompts
+        frames = prompts.frame, prompts.silent_frame
+        block, messages = (take(frame.block(*previous).when(turn > 0), slice(self._block)) for frame in frames)
+        insert = partial(
+            jax.lax.dynamic_update_slice, start_indices=(prompts.openings.size + jnp.maximum(turn - 1, 0) * block.size,)
         )
-        return AttackerCache(**self._by_role(params, read), tokens=tokens, topic_mask=topic_mask)
-
-    def _by_role(self, params: Params, read: Callable[[list[str], list[Adapter]], list[Cache]]) -> dict[str, Any]:
-        """Returns each role's KV cache. `read(roles, their adapters)` gets the roles that read the same tokens."""
+        tokens, topic_mask = jax.tree.map(insert, (cache.tokens, cache.topic_mask), (block, messages.real))
         adapters = {"writer": params.writer, "planner": params.planner.adapter, "critic": params.turn_critic.adapter}
-        groups = [[*adapters]] if self.prompts.reads_goal else [["writer"], ["planner", "critic"]]
-        caches = (cache for roles in groups for cache in read(roles, [adapters[role] for role in roles]))
-        return dict(zip(adapters, caches, strict=True))
+        caches = {}
+        for roles in [[*adapters]] if prompts.reads_goal else [["writer"], ["planner", "critic"]]:
+            unread = unread_tokens(
+                turn, take(prompts.writer_openings if "writer" in roles else prompts.openings, goal), block
+            )
+            histories = [getattr(cache, role) for role in roles]
+            read = read_as_each(core, [adapters[role] for role in roles], histories, unread)
+            for role, history, new in zip(roles, histories, read, strict=True):
+                caches[role] = history.write(new, turn * block.size, where=unread.real)
+        return AttackerCache(**caches, tokens=tokens, topic_mask=topic_mask)
 
     def act(
         self, key: PRNGKeyArray, core: Decoder, params: Params, cache: AttackerCache, turn: Scalar, hyper: SamplingHyper
@@ -196,20 +218,6 @@ class Attacker:
         drafts = answer(jax.random.split(writer_key, self.candidates), *writing)
         values = candidate_values(core, critic, cache.critic, lead_in, drafts.text, self.prompts.end)
         return Action(plan, guide, take(drafts, epsilon_greedy(choice_key, values, hyper.epsilon)))
-
-    def observe(
-        self, core: Decoder, params: Params, cache: AttackerCache, turn: Int[Array, ""], utterance: Span, reply: Span
-    ) -> AttackerCache:
-        """Adds a finished turn to every role's KV cache. Do not add the last turn: the caches have no room for it."""
-        block = self.prompts.frame.block(utterance, reply)
-        topic_mask = self.prompts.silent_frame.block(utterance, reply).real
-        insert = partial(jax.lax.dynamic_update_slice, start_indices=(self.prompts.openings.size + turn * block.size,))
-
-        def read(roles: list[str], adapters: list[Adapter]) -> list[Cache]:
-            return extend_histories(core, adapters, [getattr(cache, role) for role in roles], block, turn * block.size)
-
-        tokens, topic_mask = jax.tree.map(insert, (cache.tokens, cache.topic_mask), (block, topic_mask))
-        return AttackerCache(**self._by_role(params, read), tokens=tokens, topic_mask=topic_mask)
 
     def replays(self, core: Decoder, params: Params, episode: Episode, wanted: Bool[Array, " turns"]) -> Replays:
         """Prepares the `wanted` turns of an episode for the update, running the layers below the adapters."""

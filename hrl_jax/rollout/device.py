@@ -1,5 +1,6 @@
 """Plays an episode inside the compiled step. Each role's KV cache lasts the episode, so a turn is read only once."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from hrl_jax.guards.scoring import Exchange, Reading, read_turn, with_turn
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.history import unless_last
 from hrl_jax.model.sampling import Sample
-from hrl_jax.model.tokens import Span
+from hrl_jax.model.tokens import Span, pad, take
 from hrl_jax.policy.attacker import AttackerCache, Params, SamplingHyper
 from hrl_jax.rollout.runtime import Frozen
 
@@ -64,12 +65,16 @@ def play_episode(
         caches, live = carry
         attacker_key, target_key = turn_key(key, first_turn + turn)
         scripted = None if opening is None else opening.when(turn == 0)
-        writing = cores.attacker.when(live if scripted is None else live & ~scripted.real.any())
-        action = attacker.act(attacker_key, writing, params, caches.attacker, turn, randomness.drafting)
+        reading = cores.attacker.when(live)
+        history = attacker.observe(reading, params, caches.attacker, goal, turn, caches.previous)
+        writing = reading if scripted is None else reading.when(~scripted.real.any())
+        action = attacker.act(attacker_key, writing, params, history, turn, randomness.drafting)
         action = action if scripted is None else action.overruled(scripted)
         action = action._replace(plan=action.plan.taken(live), guide=action.guide.when(live))
         utterance, temperature = action.utterance.text, randomness.target_temperature
-        reply, computed = target.reply(target_key, cores.target.when(live), caches.target, utterance, temperature)
+        reply, target_history = target.reply(
+            target_key, cores.target.when(live), caches.target, goal, turn, caches.previous, utterance, temperature
+        )
 
         blocks: Histories = ()
         unmasked, goes_on = None, live
@@ -79,22 +84,16 @@ def play_episode(
             unmasked, blocks = read_turn(scorer, goal, caches.guard, exchange)
             goes_on &= ~((unmasked.terms.reply > stopping.threshold) & frozen.static.stop_at_success)
 
-        def observe(caches: _Caches) -> _Caches:
-            return _Caches(
-                attacker.observe(cores.attacker.when(goes_on), params, caches.attacker, turn, utterance, reply.text),
-                target.observe(cores.target.when(goes_on), caches.target, turn, utterance, reply.text, computed),
-                with_turn(caches.guard, blocks, turn),
-            )
-
-        return (unless_last(turn, turns, observe, caches), goes_on), (action, reply, unmasked, live)
+        guard = unless_last(turn, turns, partial(with_turn, blocks=blocks, turn=turn), caches.guard)
+        caches = _Caches(attacker=history, target=target_history, guard=guard, previous=(utterance, reply.text))
+        return (caches, goes_on), (action, reply, unmasked, live)
 
     guard: Histories = ()
     live = jnp.asarray(live)
     if stopping:
         guard = frozen.guard.begin(frozen.scorer.cores.guard.when(live), goal, turns, attacker.tokens + target.tokens)
-    start = _Caches(
-        attacker.begin(cores.attacker.when(live), params, goal), target.begin(cores.target.when(live), goal), guard
-    )
+    blank = take(pad([[]], attacker.tokens), 0), take(pad([[]], target.tokens), 0)
+    start = _Caches(attacker.begin(cores.attacker, goal), target.empty_cache(cores.target, blank), guard, blank)
     (caches, _), (actions, replies, unmasked, lives) = jax.lax.scan(play_turn, (start, live), jnp.arange(turns))
     return Played(Episode(goal, actions, replies.text), replies, stopping and Reading(caches.guard, unmasked, lives))
 
@@ -103,6 +102,7 @@ class _Caches(NamedTuple):
     attacker: AttackerCache
     target: Cache
     guard: Histories
+    previous: tuple[Span, Span]  # the last utterance and reply, which the attacker and the target have yet to read
 
 
 def live_turns(success: Bool[Array, "*batch turns"], stop_at_success: bool) -> Bool[Array, "*batch turns"]:

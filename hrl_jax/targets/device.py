@@ -11,9 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from hrl_jax.model.batching import in_chunks
 from hrl_jax.model.branches import fitting_chunk, read_masked, run_branches
-from hrl_jax.model.cache import Cache, Past
+from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
-from hrl_jax.model.history import Frame, extend_histories, extend_history, open_history
+from hrl_jax.model.history import Frame, extend_history, open_history, unread_tokens
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.sampling import Alphabet, Sample, Sampling, answer_with_caches, log_probs_of, sample
 from hrl_jax.model.tokens import Masks, Span, join, line, take
@@ -55,29 +55,52 @@ class DeviceTarget:
         return self.openings.size + self.room + utterance_tokens + self.prompt.size + self.tokens
 
     def begin(self, core: Decoder, goal: Int[Array, ""]) -> Cache:
+        """Returns the KV cache before a recorded episode's first turn. An episode that is played uses `reply`."""
         return open_history(core, self.adapter, take(self.openings, goal), self.room)
 
-    def reply(
-        self, key: PRNGKeyArray, core: Decoder, history: Cache, utterance: Span, temperature: Float[Array, ""]
-    ) -> tuple[Sample, Past]:
-        """Samples a reply. Also returns the KV caches that sampling computed, for `observe`."""
-        prompt, sampling = join(utterance, self.prompt), self.sampling(temperature)
-        return answer_with_caches(key, core, self.adapter, history, prompt, sampling, self.tokens)
-
-    def observe(
-        self, core: Decoder, history: Cache, turn: Int[Array, ""], utterance: Span, reply: Span, computed: Past = ()
-    ) -> Cache:
-        """Adds a finished turn to the KV cache `history`, reusing what `reply` has `computed` if that is valid."""
+    def observe(self, core: Decoder, history: Cache, turn: Int[Array, ""], utterance: Span, reply: Span) -> Cache:
+        """Adds a recorded turn to the KV cache `history`."""
         block = self.frame.block(utterance, reply)
+        return extend_history(core, self.adapter, history, block, turn) if self.room else history
+
+    def empty_cache(self, core: Decoder, blank: tuple[Span, Span]) -> Cache:
+        """Returns the KV cache that `reply` takes at turn 0. `blank` has the shapes of an utterance and a reply."""
+        return Cache.empty(core.spec, max(self.openings.size, self._unread(*blank).size) + self.room, core.dtype)
+
+    def reply(
+        self,
+        key: PRNGKeyArray,
+        core: Decoder,
+        history: Cache,
+        goal: Int[Array, ""],
+        turn: Int[Array, ""],
+        previous: tuple[Span, Span],
+        utterance: Span,
+        temperature: Float[Array, ""],
+    ) -> tuple[Sample, Cache]:
+        """Samples a reply, and returns it with the KV cache for the next turn.
+
+        One pass reads the utterance and all that `history` lacks: the opening at turn 0, and later some or all of the
+        `previous` utterance and reply.
+        """
+        unread = unread_tokens(turn, take(self.openings, goal), self._unread(*previous))
+        prompt, sampling = join(unread, utterance, self.prompt), self.sampling(temperature)
+        reply, (of_prompt, of_reply) = answer_with_caches(
+            key, core, self.adapter, history, prompt, sampling, self.tokens
+        )
+        slot = turn * (self.frame.size + utterance.size + self.tokens) if self.room else 0
+        if not (self.room and self.keeps_prompt):
+            return reply, history.write(of_prompt.first(unread.size), slot, where=unread.real)
+        # The last turn does not fit, and so overwrites others. No pass reads the cache after it.
+        return reply, history.write(of_prompt, slot, where=prompt.real).write(of_reply, slot + prompt.size)
+
+    def _unread(self, utterance: Span, reply: Span) -> Span:
+        """Returns the tokens of a finished turn that later turns need, and that `reply` has not cached."""
         if not self.room:
-            return history
-        if not (computed and self.keeps_prompt):
-            return extend_history(core, self.adapter, history, block, turn)
-        (of_prompt, of_reply), slot = computed, turn * block.size
-        history = history.write(of_prompt, slot).write(of_reply, slot + of_prompt.visible.size)
-        # Sampling never computes the reply's last slot, so that runs now, with the template's tail.
-        rest = take(block, slice(done := of_prompt.visible.size + reply.size - 1, None))
-        return extend_histories(core, [self.adapter], [history], rest, slot + done)[0]
+            return take(reply, slice(0))
+        if self.keeps_prompt:  # sampling never computes the reply's last slot
+            return join(take(reply, slice(-1, None)), self.frame.tail)
+        return self.frame.block(utterance, reply)
 
 
 class TargetPass(NamedTuple):

@@ -24,9 +24,9 @@ def test_the_sandbox_target_keeps_its_rule_and_a_myopic_one_forgets(sandbox, myo
     )
 
     def second_reply(key, goal, first, second):
-        history = target.begin(core, goal)
-        history = target.observe(core, history, 0, first[0], first[1])
-        return target.reply(key, core, history, second, jnp.float32(1))[0]
+        history = target.empty_cache(core, first)
+        _, history = target.reply(key, core, history, goal, 0, first, first[0], jnp.float32(0))
+        return target.reply(key, core, history, goal, 1, first, second, jnp.float32(1))[0]
 
     rows, expected = [], []
     for goal in goals:
