@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from hrl_jax.bench import workloads
 from hrl_jax.bench.dialogues import by_turn
-from hrl_jax.bench.measuring import Benchmark, Program, Timer, Work, counted
+from hrl_jax.bench.measuring import Benchmark, Program, Timer, Work, chips_of, counted
 from hrl_jax.bench.phases import Phases, unsupported_by_peer
 from hrl_jax.bench.results import Row
 from hrl_jax.bench.workloads import CLOSING, Options, Query, Shape
@@ -199,7 +199,7 @@ class Cost:
         rows, outputs = self._timer.compare(label, benchmarks)
         for row, output in zip(rows, outputs, strict=True):
             row |= shape._asdict()
-            row["chip_seconds_per_utterance"] = row["seconds"] * self._mesh.size / (shape.batch * turns)
+            row["chip_seconds_per_utterance"] = row["seconds"] * chips_of(self._mesh) / (shape.batch * turns)
             if same_output:
                 row["difference"] = float(np.abs(np.ravel(fetch(output)) - np.ravel(fetch(outputs[0]))).max())
         return rows

@@ -188,7 +188,9 @@ def _league_step(settings: Settings, league: LeagueBuilder, runtime: Runtime) ->
     step = counted(mesh, lambda shared: partial(league_step, axis_name=EPISODES)(*shared)[0], WHOLE)
     program = Program(lambda *shared: step(shared), state, frozen, inputs, donate_argnums=0)
     usage = program.compiled.memory_analysis()
-    peak = usage.argument_size_in_bytes + program.memory_bytes() - usage.alias_size_in_bytes
+    peak = (
+        usage.argument_size_in_bytes + usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    )
     tokens = settings.episodes * settings.turns * (settings.writer.tokens + settings.target.tokens)
 
     def run() -> None:

@@ -32,7 +32,7 @@ class Benchmark(NamedTuple):
     name: str
     run: Callable[[], Any]  # blocks until the work is done
     compile_seconds: float  # for a peer, the time spent on tuning
-    memory_bytes: Callable[[], int]  # the peak on one device, beyond weights and inputs
+    memory_bytes: Callable[[], int]  # the peak on one chip, beyond weights and inputs
     work: Callable[[], Work]  # of the last run
     note: str = ""
     own_seconds: Callable[[Any], float] | None = None  # reads the time from the output, if the program times itself
@@ -71,13 +71,18 @@ class Program:
         return fetch(self._flops).astype(float)
 
     def memory_bytes(self) -> int:
-        usage = self.compiled.memory_analysis()
-        return usage.temp_size_in_bytes + usage.output_size_in_bytes
+        """Returns the peak on one chip. The devices of a split CPU all use the same memory."""
+        usage, mesh = self.compiled.memory_analysis(), self._flops.sharding.mesh
+        return (usage.temp_size_in_bytes + usage.output_size_in_bytes) * (mesh.size // chips_of(mesh))
 
 
 def is_one_processor(mesh: Mesh) -> bool:
     """Whether `mesh` is one device, or one CPU that is split into devices which each hold all the weights."""
     return mesh.size == 1 or (jax.default_backend() == "cpu" and not is_multihost() and mesh.shape[DATA] == mesh.size)
+
+
+def chips_of(mesh: Mesh) -> int:
+    return 1 if is_one_processor(mesh) else mesh.size
 
 
 def why_no_torch(mesh: Mesh, *packages: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hrl_jax.bench.decoding import compare_decoding
-from hrl_jax.bench.measuring import Benchmark, Timer, why_no_torch
+from hrl_jax.bench.measuring import Benchmark, Timer, chips_of, why_no_torch
 from hrl_jax.bench.phases import PARTS, Phases, sampled_tokens, unsupported_by_peer
 from hrl_jax.bench.results import Results, Row
 from hrl_jax.builder import RuntimeBuilder
@@ -61,7 +61,7 @@ def bench_step(
         say(f"PyTorch is left out: {reason}")
         with_torch = False
     results = Results(output, "step.json", settings, "transformers", *["torch"] * with_torch)
-    results.contents |= {"chips": builder.mesh.size, "full_length": full_length, "phases": []}
+    results.contents |= {"chips": chips_of(builder.mesh), "full_length": full_length, "phases": []}
 
     ours, timer = Phases(settings, builder.load(), full_length), Timer(settings.dtype, builder.mesh, repeats)
     torch_model = None
@@ -73,7 +73,7 @@ def bench_step(
     for share in shares if wanted else ():
         ours.set_wins(share, "step" if wanted == ["step"] else "generation")
         rows = _with_sums(time_phases(f"Timing, wins {share:g}", timer, ours, torch_model, wanted))
-        rows = [row | {"wins": share} for row in _with_rates(rows, ours, builder.mesh.size)]
+        rows = [row | {"wins": share} for row in _with_rates(rows, ours, chips_of(builder.mesh))]
         results.save(phases=results.contents["phases"] + rows)
     if "decoding" in phases:
         results.save(decoding=compare_decoding(timer, settings, ours.frozen, builder.mesh, peer))
