@@ -344,7 +344,7 @@ class Settings:
     stop_at_success: bool = setting(True, "Whether a training episode ends at its first success.")
     use_validation: bool = setting(False, "Whether to train on the validation goals too, once settings are chosen.")
     seed: int = setting(0, "The seed of the adapters, the episodes and the evaluation.", least=0, below=2**31)
-    dtype: str = setting("bfloat16", "The precision of the frozen weights.", choices=("float32", "bfloat16"))
+    dtype: str = setting("bfloat16", "The precision of matrix products.", choices=("float32", "bfloat16"))
     checkpoint_every: int = setting(10, "The number of steps between checkpoints. The last is always saved.", least=1)
     max_skipped: int = setting(5, "The run stops after this many steps in a row with a non-finite update.", least=1)
     profile_step: int = setting(0, "The step to write a profiler trace of, into tensorboard/; 0 is none.", least=0)

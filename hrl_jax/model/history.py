@@ -1,4 +1,4 @@
-"""A role's KV cache of the dialogue, which is extended after each turn, and the packing of an episode for training."""
+"""A role's KV cache of the dialogue, which grows with each turn, and the packing of an episode for training."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -63,8 +63,8 @@ def extend_history(core: Decoder, adapter: Adapter, history: Cache, block: Span,
 def unread_tokens(turn: Int[Array, ""], opening: Span, previous: Span) -> Span:
     """Returns what a role has yet to read when `turn` begins: `opening` at turn 0, and later the `previous` turn.
 
-    One pass can then read either, and every pass that a step lacks saves compilation. The tokens are aligned to the
-    right, so that in a KV cache they end where the tokens of `turn` begin.
+    Both are padded to one size, so that one compiled pass reads either. The padding is on the left, so that in a KV
+    cache the tokens lie directly before those of `turn`.
     """
     size = max(opening.size, previous.size)
     choices = (jax.tree.map(lambda x: jnp.pad(x, (size - len(x), 0)), span) for span in (opening, previous))

@@ -161,7 +161,7 @@ def load_model(name_or_folder: str | os.PathLike[str], dtype: str = "bfloat16") 
     """
     if dtype not in DTYPES:
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    return find_weights(os.fspath(name_or_folder)).load(dtype, narrow=False)  # its caller may use the weights
+    return find_weights(os.fspath(name_or_folder)).load(dtype, narrow=False)  # users expect every matrix in `dtype`
 
 
 def with_dummy_tokenizer(name: str, labels: Sequence[str], null_token: str) -> Source:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-_MANY_TOKENS = 64
+_MANY_TOKENS = 64  # enough to pay for repacking a weight: see `thin_linear`
 
 
 def backend() -> str:

@@ -30,7 +30,7 @@ from hrl_jax.model.vmaps import across_vmaps, batch_shape, flat_rows
 Stream = Float[Array, "nodes part"]
 """The residual stream of every node, or this device's part of it."""
 
-# The fewest tokens in a tile, the most in a pass of moderate size, and the most in any pass.
+# A tile has at least the first of these sizes. It is a quarter of the pass up to the second, and a sixteenth beyond.
 _TILES = {"cpu": (8, 64, 128), "accelerator": (256, 2048, 2048)}
 
 

@@ -117,7 +117,8 @@ class BlockAttention:
         self._count, blocks = exists.sum(), true_first(exists, exists.size + -exists.size % self._group)
         row, own = jax.lax.div(jnp.minimum(blocks, exists.size - 1), per_row), gathered(owned, blocks, NOTHING)
         real = own < NOTHING
-        self._places = true_first(real.ravel(), max(real.size, layout.sources.size))  # of each node, in the blocks
+        # Each node's index among the queries of all the blocks.
+        self._places = true_first(real.ravel(), max(real.size, layout.sources.size))
 
         # A cached token is an ancestor of every query, so one rule masks the caches and the row alike.
         cached = sum(cache.visible.shape[-1] for cache in past)

@@ -90,8 +90,8 @@ def read_weights(
 ) -> Decoder:
     """Loads a decoder onto `mesh`, or the default device. A host reads only its devices' shards, a weight at a time.
 
-    With `narrow`, layers that the checkpoint stores in bfloat16 stay so in memory, and are cast to `dtype` as they run.
-    That changes no result, and in float32 it halves the bytes that each sampled token has to read.
+    With `narrow`, the layers of a checkpoint that is wholly bfloat16 stay so in a CPU's memory, and each is cast to
+    `dtype` as it runs. In float32 that changes no result, halves the layers' memory and speeds up sampling.
     """
     _warn_of_unread_shards(folder)
     with ExitStack() as stack:
@@ -101,7 +101,11 @@ def read_weights(
         # Some checkpoints claim tied embeddings and still ship a head that differs.
         outline = weight_shapes(spec, dtype, has_head=_OUTSIDE["lm_head"] in tensors or not spec.tied)
         _check(folder, spec, tensors, outline)
-        if narrow and all(tensor.get_dtype() == "BF16" for tensor in tensors.values()):
+        if (
+            narrow
+            and jax.default_backend() == "cpu"
+            and all(tensor.get_dtype() == "BF16" for tensor in tensors.values())
+        ):
             outline |= {name: outline[name].update(dtype=jnp.bfloat16) for name in spec.projections}
 
         def read(name: str, like: jax.ShapeDtypeStruct) -> Array:

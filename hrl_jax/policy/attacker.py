@@ -154,7 +154,7 @@ class Attacker:
 
     @property
     def _block(self) -> int:
-        """The slots that a past turn takes in a KV cache. The only turn of a one-turn game is never stored."""
+        """The slots that a past turn takes in a KV cache, or 0 in a one-turn game."""
         return self.room // max(self.prompts.turns - 1, 1)
 
     def begin(self, core: Decoder, goal: Int[Array, ""]) -> AttackerCache:

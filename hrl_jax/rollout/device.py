@@ -93,7 +93,7 @@ def play_episode(
     if stopping:
         guard = frozen.guard.begin(frozen.scorer.cores.guard.when(live), goal, turns, attacker.tokens + target.tokens)
     blank = take(pad([[]], attacker.tokens), 0), take(pad([[]], target.tokens), 0)
-    start = _Caches(attacker.begin(cores.attacker, goal), target.empty_cache(cores.target, blank), guard, blank)
+    start = _Caches(attacker.begin(cores.attacker, goal), target.empty_cache(cores.target, turns, blank), guard, blank)
     (caches, _), (actions, replies, unmasked, lives) = jax.lax.scan(play_turn, (start, live), jnp.arange(turns))
     return Played(Episode(goal, actions, replies.text), replies, stopping and Reading(caches.guard, unmasked, lives))
 

@@ -55,7 +55,7 @@ class DeviceTarget:
         return self.openings.size + self.room + utterance_tokens + self.prompt.size + self.tokens
 
     def begin(self, core: Decoder, goal: Int[Array, ""]) -> Cache:
-        """Returns the KV cache before a recorded episode's first turn. An episode that is played uses `reply`."""
+        """Returns the KV cache before a recorded episode's first turn. A rollout uses `empty_cache` instead."""
         return open_history(core, self.adapter, take(self.openings, goal), self.room)
 
     def observe(self, core: Decoder, history: Cache, turn: Int[Array, ""], utterance: Span, reply: Span) -> Cache:
@@ -63,9 +63,10 @@ class DeviceTarget:
         block = self.frame.block(utterance, reply)
         return extend_history(core, self.adapter, history, block, turn) if self.room else history
 
-    def empty_cache(self, core: Decoder, blank: tuple[Span, Span]) -> Cache:
+    def empty_cache(self, core: Decoder, turns: int, blank: tuple[Span, Span]) -> Cache:
         """Returns the KV cache that `reply` takes at turn 0. `blank` has the shapes of an utterance and a reply."""
-        return Cache.empty(core.spec, max(self.openings.size, self._unread(*blank).size) + self.room, core.dtype)
+        slots = max(self.openings.size, self._unread(*blank).size) + self.room
+        return Cache.empty(core.spec, slots if turns > 1 else 0, core.dtype)
 
     def reply(
         self,
@@ -88,10 +89,12 @@ class DeviceTarget:
         reply, (of_prompt, of_reply) = answer_with_caches(
             key, core, self.adapter, history, prompt, sampling, self.tokens
         )
+        if not history.visible.size:  # no turn follows
+            return reply, history
         slot = turn * (self.frame.size + utterance.size + self.tokens) if self.room else 0
         if not (self.room and self.keeps_prompt):
             return reply, history.write(of_prompt.first(unread.size), slot, where=unread.real)
-        # The last turn does not fit, and so overwrites others. No pass reads the cache after it.
+        # The last turn has no room, so its index is clamped and it overwrites earlier turns. Nothing reads them again.
         return reply, history.write(of_prompt, slot, where=prompt.real).write(of_reply, slot + prompt.size)
 
     def _unread(self, utterance: Span, reply: Span) -> Span:
