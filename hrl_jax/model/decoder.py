@@ -17,9 +17,9 @@ from hrl_jax.model.attention import Piece, attend, attention_from, attention_mas
 from hrl_jax.model.cache import Cache, Past
 from hrl_jax.model.ids import checking_ids
 from hrl_jax.model.kernels import FUSED_TOKENS, Kernel, attend_fused, fused_kernel
-from hrl_jax.model.layer import PROJECTED, Layer, after_attention, before_attention, indexed, norm, project
+from hrl_jax.model.layer import PROJECTED, Layer, Streamed, after_attention, before_attention, indexed, norm, project
 from hrl_jax.model.lora import Adapter, top_layers
-from hrl_jax.model.products import linear
+from hrl_jax.model.products import backend, linear
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.split import Split
 from hrl_jax.model.tokens import Packed, as_span, line
@@ -99,9 +99,14 @@ class Decoder(nnx.Module):
         other.active = needed if needed is None or self.active is None else self.active & needed
         return other
 
-    def layer(self, index: Int[Array, ""]) -> Layer:
-        """Returns one layer's weights, gathered from their shards and at the precision of the computation."""
+    def layer(self, index: Int[Array, ""], used_once: bool = False) -> Layer:
+        """Returns one layer's weights, gathered from their shards and at the precision of the computation.
+
+        If each matrix is `used_once`, on a few tokens and with no gradient, a CPU gets it as `Streamed`.
+        """
         layer = {name: indexed(weight[...], index) for name, weight in self.layers.items()}
+        if used_once and backend() == "cpu" and self.split == Split():
+            return layer | {name: Streamed(self.layers[name][...], index, self.dtype) for name in self.spec.projections}
         return layer | {
             name: self.split.gathered(name, layer[name]).astype(self.dtype) for name in self.spec.projections
         }

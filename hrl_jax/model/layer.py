@@ -1,7 +1,9 @@
 """One layer of the decoder: what comes before its attention, and what comes after."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +11,16 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from hrl_jax.model.attention import Heads, Rotation, rotate
+from hrl_jax.model.batching import even_chunk
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.products import linear
+from hrl_jax.model.products import contract, linear
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.split import Split
 
-Layer = Mapping[str, Float[Array, "..."]]
+Layer = Mapping[str, Any]
+"""One layer's weights by name. Each is an array, or for a matrix may be `Streamed`."""
+
+_CACHED_WEIGHTS = 2**18  # 1 MiB in float32, which fits in a core's L2 cache
 
 Project = Callable[[str, Float[Array, "tokens inputs"]], Float[Array, "tokens outputs"]]
 """Applies the layer's projection of the given name. It is usually `partial(project, layer, lora)`."""
@@ -39,6 +45,34 @@ def indexed(stacked: Float[Array, "rows ..."], index: Int[Array, "..."]) -> Floa
 
 
 indexed.defjvps(lambda tangent, _, stacked, index: tangent[index], None)
+
+
+class Streamed(NamedTuple):
+    """One layer's matrix, left in its stack, to be multiplied a few rows at a time. It has no gradient.
+
+    XLA's CPU back end copies a matrix out of its stack before any product. A small piece's copy stays in the core's
+    own cache, which spares most of the memory traffic of sampling a small batch.
+    """
+
+    stack: Float[Array, "layers ... inputs"]
+    layer: Int[Array, ""]
+    dtype: jnp.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape[1:]
+
+    def times(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+        outputs, inputs = math.prod(self.shape[:-1]), self.shape[-1]
+        rows = even_chunk(outputs, max(_CACHED_WEIGHTS // inputs, 1))
+        pieces, columns = self.stack.reshape(-1, rows, inputs), jax.lax.optimization_barrier(x.T)
+
+        def of_piece(index: Int[Array, ""]) -> Float[Array, "rows tokens"]:
+            return contract("oi,it->ot", columns, indexed(pieces, index).astype(self.dtype), weight_first=True)
+
+        return (
+            jax.lax.map(of_piece, self.layer * (outputs // rows) + jnp.arange(outputs // rows)).reshape(outputs, -1).T
+        )
 
 
 def norm(spec: Spec, x: Float[Array, "... width"], gain: Float[Array, " width"]) -> Float[Array, "... width"]:
@@ -73,7 +107,8 @@ def project(
 ) -> Float[Array, "tokens outputs"]:
     with jax.named_scope(name):
         # With more axes than two, XLA's CPU back end would transpose the weight at every use.
-        y = product(x, layer[name].reshape(-1, x.shape[-1]))
+        weight = layer[name]
+        y = weight.times(x) if isinstance(weight, Streamed) else product(x, weight.reshape(-1, x.shape[-1]))
     if name in lora:
         y += lora[name](x, layer[name].dtype)
     return checkpoint_name(y, PROJECTED)

@@ -212,8 +212,9 @@ class _Runner:
 
     def __init__(self, core: Decoder, layout: Layout, past: Past = (), shape: tuple[int, ...] | None = None) -> None:
         """`past` and the rows' `shape` are given only in a pass that has no gradient."""
-        self._product = linear if shape is None else thin_linear
         self._core, self._layout, self._tile = core, layout, tile_size(layout.nodes.size)
+        self._product = linear if shape is None else thin_linear
+        self._one_tile = shape is not None and self._tile == layout.nodes.size
         self._rotation = rotation_at(core.spec, layout.gather(layout.tokens.positions))
         self._attention = make_attention(core, layout, past, layout.nodes.shape[:1] if shape is None else shape)
 
@@ -238,7 +239,7 @@ class _Runner:
 
     def layer(self, index: Array, lora: Adapter, x: Stream, work: Buffers, base: Array) -> tuple[Stream, Buffers]:
         """Returns the residual stream after layer `index`, and `work` with the layer's activations at `base`."""
-        layer = self._core.layer(index)
+        layer = self._core.layer(index, used_once=self._one_tile)
         work = self._attend(index, layer, lora, x, work, base)
 
         def finish(tile: _Tile, carry: tuple[Stream, Buffers]) -> tuple[Stream, Buffers]:

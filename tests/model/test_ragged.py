@@ -178,3 +178,12 @@ def test_flops_are_counted_by_scope_through_loops_and_branches_that_depend_on_th
     result, flops = jax.jit(with_flops(program, ["loop"]))(x, 4)
     np.testing.assert_array_equal(result, jax.jit(program)(x, 4))
     assert flops.tolist() == [4 * 54, 2 * 54]
+
+
+@pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16])
+def test_a_pass_of_one_tile_reads_each_matrix_in_pieces_and_equals_the_plain_pass(stored, monkeypatch):
+    monkeypatch.setattr("hrl_jax.model.layer._CACHED_WEIGHTS", 128)
+    core, adapter = model(replace(SPEC, qkv_bias=True, mlp=40))
+    core, tokens = jax.tree.map(lambda x: x.astype(stored) if x.ndim > 2 else x, core), line(fixed([3, 1, 4]))
+    fast, plain = jax.jit(lambda core: (forward(core, adapter, tokens), core(tokens, adapter)))(core)
+    np.testing.assert_allclose(fast.hidden_states, plain.hidden_states, atol=1e-5)
