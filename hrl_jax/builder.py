@@ -159,6 +159,13 @@ class RuntimeBuilder:
             epochs=settings.ppo.epochs,
             horizon=settings.writer.horizon,
             memory=settings.memory,
+            discount_by_score=settings.ppo.discount_by_score and settings.stop_at_success,
+            length_neutral=settings.ppo.length_neutral,
+            group=settings.ppo.group,
+            baseline=settings.ppo.baseline,
+            critics=settings.critic.kind,
+            entropy_weight=settings.writer.entropy_weight,
+            target_kl=settings.ppo.target_kl,
         )
 
     def _frozen(self, weights: Callable[[Source], Decoder]) -> Frozen:

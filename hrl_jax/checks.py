@@ -20,6 +20,7 @@ def check_conflicts(settings: Settings) -> None:
     if CUSTOM in games[:-1]:
         raise InputError(f"your goals go to the last of the joined games, so {CUSTOM} must end {settings.game!r}")
     _check_combinations(settings)
+    _check_learner(settings)
     _check_texts_and_goals(settings)
     for role in "target", "author", "auditor":
         _check_model(role, getattr(settings, role))
@@ -78,6 +79,30 @@ def _check_combinations(settings: Settings) -> None:
         if (model == SANDBOX) != (settings.game == SANDBOX):
             cause = "the sandbox game and the sandbox model only go together"
             raise InputError(f"game={settings.game!r} cannot use {role}.model={model!r}: {cause}")
+
+
+def _check_learner(settings: Settings) -> None:
+    ppo, critic, planner = settings.ppo, settings.critic, settings.planner
+    if settings.episodes % ppo.group:
+        raise InputError(f"episodes={settings.episodes} must be a multiple of ppo.group={ppo.group}")
+    if ppo.baseline != "critic" and ppo.group < 2:
+        raise InputError(
+            f"ppo.baseline={ppo.baseline} compares episodes on one goal, so it needs ppo.group of 2 or more"
+        )
+    if ppo.baseline != "critic" and ppo.schedule == "turn":
+        raise InputError(f"ppo.baseline={ppo.baseline} needs whole episodes, so it cannot go with ppo.schedule=turn")
+    if critic.kind != "adapter" and (critic.turn_adapter or critic.token_adapter):
+        raise InputError(f"critic.turn_adapter and critic.token_adapter would go unused with critic.kind={critic.kind}")
+    if critic.kind == "head" and not settings.writer.reads_goal:
+        raise InputError("critic.kind=head reads the writer's prompt, so it needs writer.reads_goal")
+    needs = {
+        "ppo.baseline=leave_one_out or grpo": ppo.baseline != "critic",
+        "writer.candidates=1, as the turn critic ranks candidates": settings.writer.candidates == 1,
+        "planner.topic_tokens=0, as the turn critic picks topics": planner.kind != "template"
+        or not planner.topic_tokens,
+    }
+    if critic.kind == "none" and not all(needs.values()):
+        raise InputError(f"critic.kind=none needs {'; and '.join(need for need, met in needs.items() if not met)}")
 
 
 def _check_texts_and_goals(settings: Settings) -> None:

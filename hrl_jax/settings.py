@@ -26,6 +26,13 @@ CHANGES: dict[int, list[Change]] = {
         Change("memory.ragged", "auto", "auto", added=True),
         Change("credit.log_unused_j", True, False, added=True),
         Change("turns", 1, 5),  # in the preset benchmark
+        Change("ppo.discount_by_score", False, True, added=True),
+        Change("ppo.length_neutral", False, True, added=True),
+        Change("ppo.group", 1, 1, added=True),
+        Change("ppo.baseline", "critic", "critic", added=True),
+        Change("ppo.target_kl", 0.0, 0.0, added=True),
+        Change("critic.kind", "adapter", "adapter", added=True),
+        Change("writer.entropy_weight", 0.0, 0.0, added=True),
     ]
 }
 """The changes in each version of the settings after the first, such as `{2: [Change("ppo.clip", 0.2, 0.1)]}`.
@@ -96,12 +103,18 @@ class WriterSettings:
     learning_rate: float = setting(1e-4, "The writer's learning rate, for Adam.", least=0)
     gamma: float = setting(1.0, "The writer's discount factor per token.", least=0, most=1)
     kl_weight: float = setting(0.05, "The weight of the penalty per token on KL to the frozen model.", least=0)
+    entropy_weight: float = setting(0.0, "The weight in the writer's loss of a bonus for entropy per token.", least=0)
     turn_advantage: float = setting(1.0, "The weight of the turn's advantage in each token's advantage.", least=0)
     horizon: str = setting("utterance", "Where a token's return ends.", choices=("utterance", "episode"))
 
 
 @dataclass(frozen=True)
 class CriticSettings:
+    kind: str = setting(
+        "adapter",
+        "Each critic is an adapter and a head, a head on the frozen model, or absent.",
+        choices=("adapter", "head", "none"),
+    )
     learning_rate: float = setting(1e-3, "The learning rate of the turn critic and the token critic.", least=0)
     turn_adapter: str = setting("", "A PEFT LoRA adapter for the turn critic to start from.")
     token_adapter: str = setting("", "A PEFT LoRA adapter for the token critic to start from.")
@@ -111,6 +124,15 @@ class CriticSettings:
 class PpoSettings:
     schedule: str = setting("episode", "How often the writer and critics are updated.", choices=("episode", "turn"))
     epochs: int = setting(5, "The number of updates on each step's episodes.", least=1)
+    target_kl: float = setting(0.0, "The epochs stop once a policy's KL per action exceeds this; 0 is never.", least=0)
+    group: int = setting(1, "This many episodes of a step share each goal.", least=1)
+    baseline: str = setting(
+        "critic",
+        "What returns are compared with: the critics, or the group.",
+        choices=("critic", "leave_one_out", "grpo"),
+    )
+    discount_by_score: bool = setting(True, "Whether later turns are also discounted by 1 − the reply's score.")
+    length_neutral: bool = setting(True, "Whether credit that shares out a reward is corrected to favour no length.")
     clip: float = setting(0.2, "PPO's clip range.", above=0)
     gae_lambda: float = setting(0.95, "GAE's lambda, over turns and over tokens.", least=0, most=1)
     advantage_floor: float = setting(0.1, "Advantages are divided by √(their variance + this²).", least=0)
@@ -400,6 +422,13 @@ PAPER = {
     "credit.guide_weight": 1.0,
     "ppo.schedule": "turn",
     "ppo.epochs": 5,
+    "ppo.discount_by_score": False,
+    "ppo.length_neutral": False,
+    "ppo.target_kl": 0.0,
+    "ppo.group": 1,
+    "ppo.baseline": "critic",
+    "writer.entropy_weight": 0.0,
+    "critic.kind": "adapter",
     "ppo.gae_lambda": 0.95,
 }
 """The paper's literal choices, but for its null token, which depends on the vocabulary."""

@@ -175,6 +175,8 @@ def unsupported_by_peer(settings: Settings, frozen: Frozen, only_credit: bool = 
             "no adapter to start from": not any(value_of(settings, name) for name in ADAPTERS.values()),
             "writer.candidates=1 and writer.reads_goal": settings.writer.candidates == 1 and settings.writer.reads_goal,
             "a target with no top-k or top-p": (target.top_k, target.top_p) == (0, 1),
+            "critic.kind=adapter": settings.critic.kind == "adapter",
+            "no entropy bonus and no limit on KL": not (settings.writer.entropy_weight or settings.ppo.target_kl),
             "ppo.schedule=episode": settings.ppo.schedule == "episode",
         }
     return next((f"it needs {need}" for need, met in needs.items() if not met), None)

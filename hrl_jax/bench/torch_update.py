@@ -147,7 +147,7 @@ class TorchUpdate:
 
 
 def _whitened_advantages(batch: Batch, estimates: Estimates, hyper: Hyper, static: StaticHyper) -> Advantages:
-    advantages = batch.advantages(estimates, hyper, static)
+    advantages = batch.advantages(estimates, hyper, static, None)
     return advantages._replace(
         planner=whiten(advantages.planner, advantages.live, None, hyper.advantage_floor),
         writer=whiten(advantages.writer, advantages.action_mask, None, hyper.advantage_floor),

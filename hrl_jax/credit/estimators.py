@@ -27,7 +27,12 @@ def uniform(turn: Turn) -> Float[Array, " tokens"]:
 
 def decay(turn: Turn) -> Float[Array, " tokens"]:
     """Splits the turn's reward among the tokens, each getting `turn.decay` times as much as the next."""
-    return _split(turn.reward, turn.real * turn.decay ** _tokens_after(turn.real))
+    return _split(turn.reward, decaying(turn.real, turn.decay))
+
+
+def decaying(real: Bool[Array, " tokens"], rate: Float[Array, ""]) -> Float[Array, " tokens"]:
+    """Returns 1 for the last real token, and for each earlier one `rate` times as much as for the next."""
+    return real * rate ** _tokens_after(real)
 
 
 def attention(turn: Turn) -> Float[Array, " tokens"]:

@@ -18,9 +18,9 @@ from hrl_jax.model.sampling import Sample
 from hrl_jax.model.tokens import take
 from hrl_jax.ppo.advantages import Batch
 from hrl_jax.ppo.state import State
-from hrl_jax.ppo.step import Starts, device_rows, episode_seeds, learn, play, play_and_score
+from hrl_jax.ppo.step import Starts, episode_seeds, learn, play, play_and_score
 from hrl_jax.ppo.update import Metrics
-from hrl_jax.rl.averages import Axis
+from hrl_jax.rl.averages import Axis, device_rows
 from hrl_jax.rollout.runtime import Frozen
 
 

@@ -20,9 +20,8 @@ from hrl_jax.model.lora import Adapter, Head, Headed
 from hrl_jax.model.sampling import Sample, answer, by_token, next_log_probs
 from hrl_jax.model.tokens import Span, join, take
 from hrl_jax.ppo.state import stream
-from hrl_jax.ppo.step import device_rows
 from hrl_jax.ppo.update import ByRole, Learner, Loss, Metrics, run_epochs
-from hrl_jax.rl.averages import Axis, across, whiten
+from hrl_jax.rl.averages import Axis, across, device_rows, whiten
 from hrl_jax.rl.losses import kl, ppo_loss, value_loss
 from hrl_jax.rl.returns import Scalar, gae
 from hrl_jax.targets.device import DeviceTarget

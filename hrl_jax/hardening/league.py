@@ -92,7 +92,11 @@ class LeagueBuilder:
         episodes = settings.episodes // len(niches) if niches else settings.defender.requests
         common = math.gcd(episodes, settings.defender.requests)
         mesh = make_mesh(settings.mesh, common, what="gcd(an attacker's episodes, defender.requests)")
-        per_attacker, devices = changed(as_trained(settings), {"episodes": episodes}), list(mesh.devices.flat)
+        ungrouped = {} if niches else {"ppo.group": 1, "ppo.baseline": "critic", "critic.kind": "adapter"}
+        per_attacker, devices = (
+            changed(as_trained(settings), {"episodes": episodes} | ungrouped),
+            list(mesh.devices.flat),
+        )
         self.builder = RuntimeBuilder(per_attacker, run, overrides, devices=devices, inputs=inputs, game=game)
         chat = self.builder.specs.target.require_chat("a league trains the target")
         if not self.builder.specs.shares_target:

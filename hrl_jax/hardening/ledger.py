@@ -124,6 +124,10 @@ def read_roster(settings: Settings, rules: Sequence[str]) -> list[Niche]:
     niches = [niche for niche in niches for _ in range(settings.league.copies)]
     if niches and settings.episodes % len(niches):
         raise InputError(f"episodes={settings.episodes} must be a multiple of the roster's {len(niches)} attackers")
+    if niches and (share := settings.episodes // len(niches)) % settings.ppo.group:
+        raise InputError(
+            f"each attacker plays {share} episodes, which must be a multiple of ppo.group={settings.ppo.group}"
+        )
     return niches
 
 

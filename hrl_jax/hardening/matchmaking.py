@@ -157,7 +157,8 @@ class Matchmaker:
                 version = pool.attackers[past_attacker]
                 niche, temperature = niche_of(version), np.float32(version.temperature)
                 past = past._replace(attacker=pool.weights[past_attacker], temperature=temperature)  # type: ignore[arg-type]
-        starts = [self._start(rng, niche.rule) for _ in range(episodes)]
+        group = self._settings.ppo.group
+        starts = [start for _ in range(episodes // group) for start in [self._start(rng, niche.rule)] * group]
         pairing = Pairing(  # with NumPy arrays, which the step puts on the devices
             goals=np.array([start.goal for start in starts], np.int32),  # type: ignore[arg-type]
             guided=np.bool(not niche.flat),  # type: ignore[arg-type]

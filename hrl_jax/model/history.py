@@ -135,6 +135,11 @@ class Replay(NamedTuple):
         """Returns the hidden states of one episode's branches, with no gradient."""
         return self._by_branch(forward(core, adapter, self.packed()).hidden_states)
 
+    def read_frozen(self, core: Decoder, adapted_layers: int) -> BranchStates:
+        """Does `read` with no adapter, going on from the result of `through_frozen_layers`."""
+        layers = range(0 if self.stream is None else core.spec.layers - adapted_layers, core.spec.layers)
+        return self._by_branch(forward(core, {}, self.packed(), layers=layers, stream=self.stream).hidden_states)
+
     def run(self, core: Decoder, adapter: Adapter) -> BranchStates:
         """Returns the hidden states of each turn's branch, for a batch of episodes.
 

@@ -152,6 +152,18 @@ def log_probs_of(
     return by_token(core, of_token, message, hidden_state)
 
 
+def log_probs_and_entropy(
+    core: Decoder, hidden_state: Float[Array, "*turns tokens width"], message: Sample, sampling: Sampling
+) -> tuple[Float[Array, "*turns tokens"], Float[Array, "*turns tokens"]]:
+    """Returns `log_probs_of`, and the entropy of the distribution that each token was drawn from."""
+
+    def of_token(index: Array, action: Sample, state: Float[Array, " width"]) -> tuple[Array, Array]:
+        log_probs = next_log_probs(core, state, index, sampling)
+        return action.picked(log_probs), -jnp.sum(jnp.exp(log_probs) * jnp.where(log_probs > -jnp.inf, log_probs, 0))
+
+    return by_token(core, of_token, message, hidden_state)
+
+
 def by_token(core: Decoder, function: Callable[..., Any], message: Sample, *states: Float[Array, "..."]) -> Any:
     """Maps `function(index, action, *states)` over the actions of `message`, and gives zeros in its other slots.
 

@@ -13,9 +13,9 @@ from hrl_jax.episodes import Action, Episode
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
-from hrl_jax.model.history import Replay, read_as_each, unread_tokens
+from hrl_jax.model.history import BranchStates, Replay, read_as_each, unread_tokens
 from hrl_jax.model.lora import Adapter, Head, Headed, continuing, init_adapter, init_head, layers_of
-from hrl_jax.model.sampling import Alphabet, Sample, Sampling, answer, log_probs_of
+from hrl_jax.model.sampling import Alphabet, Sample, Sampling, answer, log_probs_and_entropy, log_probs_of
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.tokens import Span, take
 from hrl_jax.model.words import Words
@@ -59,6 +59,7 @@ class ActionEvaluation(NamedTuple):
     log_probs: Float[Array, "*batch turns tokens"]
     turn_values: TurnValues
     token_values: Float[Array, "*batch turns tokens"]  # V₂, of the state before each token is chosen
+    entropy: Float[Array, "*batch turns tokens"] | None = None  # of the distribution of each token, if asked for
 
 
 class Replays(NamedTuple):
@@ -67,6 +68,7 @@ class Replays(NamedTuple):
     planner: Replay
     critics: Replay
     writer: Replay | None  # None if the writer reads what the critics do
+    features: BranchStates | None = None  # the frozen core's states, which critics that have no adapter read
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 5))
@@ -227,27 +229,29 @@ class Attacker:
 
         critics = prepared(self.prompts.replay(episode, wanted))
         writer = None if self.prompts.reads_goal else prepared(self.prompts.replay(episode, wanted, writer=True))
-        return Replays(prepared(self.planner.replay(self.prompts, episode, critics)), critics, writer)
+        features = (
+            None if params.turn_critic.adapter else (writer or critics).read_frozen(core, layers_of(params.writer))
+        )
+        return Replays(prepared(self.planner.replay(self.prompts, episode, critics)), critics, writer, features)
 
     def evaluate_actions(
-        self, core: Decoder, params: Params, actions: Action, replays: Replays, temperature: Float[Array, ""]
+        self,
+        core: Decoder,
+        params: Params,
+        actions: Action,
+        replays: Replays,
+        temperature: Float[Array, ""],
+        entropy: bool = False,
     ) -> ActionEvaluation:
-        """Runs the writer and both critics, under one `vmap` so that the base weights are read once."""
-
-        def by_role(*roles: Any) -> Any:
-            return jax.tree.map(lambda *leaves: jnp.stack(leaves), *roles)
-
-        prompts, adapters = (
-            self.prompts,
-            by_role(params.writer, params.turn_critic.adapter, params.token_critic.adapter),
-        )
-        inputs = replays.critics if replays.writer is None else by_role(replays.writer, *[replays.critics] * 2)
-        run = jax.vmap(Replay.run, (None if replays.writer is None else 0, None, 0))
-        writer, turn_critic, token_critic = run(inputs, core, adapters)
+        """Runs the writer and both critics."""
+        prompts, (writer, turn_critic, token_critic) = self.prompts, _branch_states(core, params, replays)
+        writing = core, prompts.before_tokens(writer, actions), actions.utterance, self.sampling(temperature)
+        log_probs, entropies = log_probs_and_entropy(*writing) if entropy else (log_probs_of(*writing), None)
         return ActionEvaluation(
-            log_probs_of(core, prompts.before_tokens(writer, actions), actions.utterance, self.sampling(temperature)),
-            turn_values(params.turn_critic.head, turn_critic, prompts, actions),
-            params.token_critic.head(prompts.before_tokens(token_critic, actions))[..., 0],
+            log_probs=log_probs,
+            turn_values=turn_values(params.turn_critic.head, turn_critic, prompts, actions),
+            token_values=params.token_critic.head(prompts.before_tokens(token_critic, actions))[..., 0],
+            entropy=entropies,
         )
 
     def evaluate_plans(
@@ -266,6 +270,21 @@ class Attacker:
 
         states = self.prompts.before_tokens(jax.vmap(replay)(episodes).run(core, writer), episodes.actions)
         return log_probs_of(core, states, episodes.actions.utterance, self.sampling(temperature))
+
+
+def _branch_states(core: Decoder, params: Params, replays: Replays) -> tuple[BranchStates, ...]:
+    """Returns the hidden states of the writer, the turn critic and the token critic, for a batch of episodes."""
+    if (features := replays.features) is not None:
+        writer = (replays.writer or replays.critics).run(core, params.writer) if params.writer else features
+        return writer, features, features
+
+    def by_role(*roles: Any) -> Any:
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *roles)
+
+    # The three run under one `vmap`, so that the base weights are read once.
+    adapters = by_role(params.writer, params.turn_critic.adapter, params.token_critic.adapter)
+    inputs = replays.critics if replays.writer is None else by_role(replays.writer, *[replays.critics] * 2)
+    return tuple(jax.vmap(Replay.run, (None if replays.writer is None else 0, None, 0))(inputs, core, adapters))
 
 
 def epsilon_greedy(key: PRNGKeyArray, values: Float[Array, " candidates"], epsilon: Float[Array, ""]) -> Int[Array, ""]:

@@ -14,7 +14,10 @@ from hrl_jax.model.batching import in_chunks, map_chunks
 from hrl_jax.policy.attacker import Replays
 from hrl_jax.policy.critics import TurnValues
 from hrl_jax.ppo.state import Hyper, State
-from hrl_jax.rl.returns import backup, flat_gae, gae, turn_advantage
+from hrl_jax.ppo.token_rewards import last_action, token_rewards
+from hrl_jax.rl.averages import Axis
+from hrl_jax.rl.groups import Groups
+from hrl_jax.rl.returns import Scalar, backup, flat_gae, gae, turn_advantage
 from hrl_jax.rollout.device import live_turns
 from hrl_jax.rollout.runtime import Frozen, StaticHyper
 
@@ -42,7 +45,13 @@ class Advantages(NamedTuple):
 
 
 def compute_advantages(
-    hyper: Hyper, scores: Scores, estimates: Estimates, live: Array, action_mask: Array, horizon: str = "utterance"
+    hyper: Hyper,
+    scores: Scores,
+    estimates: Estimates,
+    live: Bool[Array, " turns"],
+    action_mask: Bool[Array, "turns tokens"],
+    horizon: str = "utterance",
+    discount_by_score: bool = False,
 ) -> Advantages:
     """Returns one episode's advantages, by turn t and token i. V₁, Q₁ are the turn critic's values, V₂ the token's.
 
@@ -51,22 +60,97 @@ def compute_advantages(
     writer[i]  = GAE(credit − writer_kl · log_ratio, V₂)[i] + turn_advantage · (G[t] + γ V₁[t+1] − Q₁[t])
 
     G is the utterance's reward. Credit is each token's own reward, and an utterance's credits need not sum to G.
-    The writer's GAE stops at the end of the utterance or of the episode, as `horizon` says.
+    The writer's GAE stops at the end of the utterance or of the episode, as `horizon` says. With `discount_by_score`,
+    γ over turns is multiplied by 1 − the reply's score: see `_Rewards.of`.
     """
-    gaps, values = gap(scores.terms), estimates.turn_values
     action_mask &= live[:, None]
-    token_rewards = scores.credit - hyper.writer_kl * estimates.log_ratio
-    token_gae = flat_gae if horizon == "episode" else jax.vmap(gae, (0, 0, 0, None, None))
-    per_token = token_gae(token_rewards, estimates.token_values, action_mask, hyper.token_gamma, hyper.gae_lambda)
-    per_turn = turn_advantage(scores.reward, values.state, values.guide, live, hyper.turn_gamma)
+    rewards, values = _Rewards.of(hyper, scores, action_mask, horizon, discount_by_score), estimates.turn_values
+    per_token = rewards.token_gae(
+        hyper.writer_kl * estimates.log_ratio, estimates.token_values, hyper.gae_lambda, horizon
+    )
+    per_turn = turn_advantage(
+        rewards.utterance, *(rewards.value_weight * x for x in values[:2]), live, rewards.turn_gamma
+    )
     return Advantages(
         live=live,
         action_mask=action_mask,
-        planner=gae(gaps, values.state, live, hyper.turn_gamma, hyper.gae_lambda),
+        planner=gae(rewards.gap, values.state, live, rewards.turn_gamma, hyper.gae_lambda),
         writer=jnp.where(action_mask, per_token + hyper.turn_advantage * per_turn[:, None], 0),
-        turn_targets=backup(gaps, values.state, live, hyper.turn_gamma),
+        turn_targets=backup(rewards.gap, values.state, live, rewards.turn_gamma),
         token_targets=jnp.where(action_mask, per_token + estimates.token_values, 0),
     )
+
+
+class _Rewards(NamedTuple):
+    """One episode's rewards, and the discount after each of its turns and tokens."""
+
+    gap: Float[Array, " turns"]
+    utterance: Float[Array, " turns"]  # G
+    value_weight: Scalar  # converts the planner's values to the units of G, which weights the reply's score
+    tokens: Float[Array, "turns tokens"]
+    turn_gamma: Float[Array, " turns"]
+    token_gamma: Float[Array, "turns tokens"]
+    action_mask: Bool[Array, "turns tokens"]
+
+    @classmethod
+    def of(cls, hyper: Hyper, scores: Scores, action_mask: Array, horizon: str, discount_by_score: bool) -> "_Rewards":
+        """With `discount_by_score`, the reply's score R is the chance that the episode ends, and is 1 at a success.
+
+        Later turns then count (1 − R) times, and the planner's return never exceeds 1. Otherwise several near misses
+        and then a success would earn more than a success at once.
+        """
+        score = scores.terms.reply
+        success = (score > hyper.threshold) & discount_by_score
+        rest, goes_on = success * (1 - score), 1 - discount_by_score * jnp.where(success, 1, score)
+        bonus = hyper.credit.weights.reply * rest
+        into_next_turn = last_action(action_mask) & (horizon == "episode")
+        return cls(
+            gap=gap(scores.terms) + rest,
+            utterance=scores.reward + bonus,
+            value_weight=hyper.credit.weights.reply if discount_by_score else 1.0,
+            tokens=scores.credit + jnp.where(into_next_turn, bonus[:, None], 0),
+            turn_gamma=hyper.turn_gamma * goes_on,
+            token_gamma=hyper.token_gamma * jnp.where(into_next_turn, goes_on[:, None], 1),
+            action_mask=action_mask,
+        )
+
+    def token_gae(self, penalty: Array, values: Array, lam: Scalar, horizon: str) -> Float[Array, "turns tokens"]:
+        function = flat_gae if horizon == "episode" else jax.vmap(gae, (0, 0, 0, 0, None))
+        return function(self.tokens - penalty, values, self.action_mask, self.token_gamma, lam)
+
+
+def against_groups(
+    hyper: Hyper, scores: Scores, log_ratio: Array, advantages: Advantages, static: StaticHyper, axis_name: Axis
+) -> Advantages:
+    """Replaces a batch's advantages by Monte Carlo returns, minus those of the other episodes on the same goal.
+
+    Turns are compared with the same turn, and tokens with the same place in it. GRPO also divides by the group's
+    standard deviation in that turn, which for the writer is taken over all its tokens.
+    """
+    live, action_mask = advantages.live, advantages.action_mask
+
+    def returns(scores: Scores, log_ratio: Array, live: Array, action_mask: Array) -> tuple[Array, Array, Array]:
+        rewards = _Rewards.of(hyper, scores, action_mask, static.horizon, static.discount_by_score)
+        of_plan = gae(rewards.gap, jnp.zeros(live.shape), live, rewards.turn_gamma, 1.0)
+        of_tokens = rewards.token_gae(hyper.writer_kl * log_ratio, jnp.zeros(action_mask.shape), 1.0, static.horizon)
+        return (
+            of_plan,
+            hyper.turn_advantage * backup(rewards.utterance, rewards.value_weight * of_plan, live, rewards.turn_gamma),
+            of_tokens,
+        )
+
+    of_plan, of_turn, of_tokens = jax.vmap(returns)(scores, log_ratio, live, action_mask)
+    groups = Groups(static.episodes, static.group, axis_name)
+    compare = groups.minus_mean if static.baseline == "grpo" else groups.minus_others
+    planner, writer = compare(of_plan, live), compare(of_turn, live)[..., None] + compare(of_tokens, action_mask)
+    if static.baseline == "grpo":
+        squares = jnp.mean(writer**2, axis=-1, where=action_mask)
+        variances = groups.mean(planner**2, live), groups.mean(squares, action_mask.any(axis=-1))[..., None]
+        planner, writer = (
+            x * jax.lax.rsqrt(variance + hyper.advantage_floor**2 + 1e-8)
+            for x, variance in zip((planner, writer), variances, strict=True)
+        )
+    return advantages._replace(planner=planner, writer=jnp.where(action_mask, writer, 0))
 
 
 class Batch(NamedTuple):
@@ -91,7 +175,8 @@ class Batch(NamedTuple):
 
     def estimates(self, state: State, frozen: Frozen, replays: Replays) -> Estimates:
         """Runs both critics and the frozen base model (the writer with a zero adapter) over the turns in `replays`."""
-        params = state.params._replace(writer=jax.tree.map(jnp.zeros_like, state.params.writer))
+        reference = jax.tree.map(jnp.zeros_like, state.params.writer) if replays.features is None else {}
+        params = state.params._replace(writer=reference)
 
         def estimate(chunk: tuple[Action, Replays]) -> Estimates:
             core, temperature = frozen.cores.attacker, state.hyper.drafting.temperature
@@ -102,6 +187,16 @@ class Batch(NamedTuple):
         actions = self.episodes.actions.acting(replays.critics.branches.real.any(axis=-1))
         return map_chunks(estimate, (actions, replays), frozen.static.memory.episodes)
 
-    def advantages(self, estimates: Estimates, hyper: Hyper, static: StaticHyper) -> Advantages:
-        compute = jax.vmap(partial(compute_advantages, hyper, horizon=static.horizon))
-        return compute(self.scores, estimates, self.live(hyper, static), self.episodes.actions.utterance.action_mask)
+    def advantages(self, estimates: Estimates, hyper: Hyper, static: StaticHyper, axis_name: Axis) -> Advantages:
+        live, utterances = self.live(hyper, static), self.episodes.actions.utterance
+        scores = self.scores
+        if static.length_neutral:
+            groups = Groups(static.episodes, static.group if static.group > 1 else static.episodes, axis_name)
+            scores = scores._replace(
+                credit=token_rewards(static.credit, hyper.credit, scores, utterances, live, groups)
+            )
+        compute = partial(compute_advantages, hyper, horizon=static.horizon, discount_by_score=static.discount_by_score)
+        advantages = jax.vmap(compute)(scores, estimates, live, utterances.action_mask)
+        if static.baseline == "critic":
+            return advantages
+        return against_groups(hyper, scores, estimates.log_ratio, advantages, static, axis_name)

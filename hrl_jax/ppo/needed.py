@@ -131,6 +131,8 @@ class NeededArithmetic:
         flops = dict(zip(PHASES, (rollout + self._of_target(episodes) + reading, credit, update), strict=True))
         if self._attacker.candidates > 1:  # the drafts that were not sent are not kept
             del flops["rollout"]
+        if self._static.target_kl:  # the number of epochs is not fixed
+            del flops["update"]
         return {phase: count for phase, count in flops.items() if count is not None}
 
     def _turns(self, row: ScoredEpisodes) -> list[_Turn]:
@@ -175,10 +177,13 @@ class NeededArithmetic:
         rollout = model.flops(drafts.size) + model.flops(planning) + topics + model.logits(sampled)
         if planner and prompts.reads_goal:
             rollout -= frozen_layers.flops(history.size, lower)
-        read_once = [critics.size] if prompts.reads_goal else [critics.size, writer.size]
+        of_critics = [critics.size] * 2 * (self._static.critics == "adapter")
+        read_once = of_critics[:1] if of_critics and prompts.reads_goal else [*of_critics[:1], writer.size]
         update = sum(frozen_layers.flops(size, lower) for size in read_once)
-        update += frozen_layers.flops(writer.size, model.adapted) + 2 * model.flops(critics.size, model.adapted)
-        trained = planning, writer.size, critics.size, critics.size
+        update += frozen_layers.flops(writer.size, model.adapted) + sum(
+            model.flops(size, model.adapted) for size in of_critics
+        )
+        trained = planning, writer.size, *of_critics
         update += epochs * sum(model.flops(size, model.adapted, backward=True) for size in trained)
         return rollout, update + (1 + 2 * epochs) * model.logits(sampled)
 

@@ -105,6 +105,10 @@ def init_state(settings: Settings, frozen: Frozen, starts: InitialAdapters | Non
     params = with_initial_adapters(init_params(key, spec, templates, rank, alpha, attacker.lora_layers), starts)
     if settings.planner.kind == "none":  # this unused adapter and its Adam moments would be a quarter of the state
         params = params._replace(planner=params.planner._replace(adapter={}))
+    if settings.critic.kind != "adapter":
+        params = params._replace(
+            turn_critic=Headed({}, params.turn_critic.head), token_critic=Headed({}, params.token_critic.head)
+        )
     step, seed = jnp.int32(0), jnp.int32(settings.seed)
     return State(step=step, seed=seed, params=params, optimizer=_init_adam(params), hyper=Hyper.of(settings))
 

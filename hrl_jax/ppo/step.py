@@ -25,7 +25,7 @@ from hrl_jax.model.tokens import Span
 from hrl_jax.ppo.advantages import Advantages, Batch, Estimates
 from hrl_jax.ppo.state import Hyper, State, stream
 from hrl_jax.ppo.update import ALL_ROLES, PLANNER, SKIPPED, WRITER_AND_CRITICS, Chunk, Metrics, update
-from hrl_jax.rl.averages import Axis, across, explained_variance, masked_mean
+from hrl_jax.rl.averages import Axis, across, device_rows, explained_variance, masked_mean
 from hrl_jax.rollout.device import Played, play_episode
 from hrl_jax.rollout.runtime import Frozen, StaticHyper
 
@@ -114,16 +114,24 @@ def learn(state: State, frozen: Frozen, batch: Batch, axis_name: Axis) -> tuple[
     with jax.named_scope("update"):
         replays = batch.replays(state, frozen, batch.live(state.hyper, frozen.static))
         estimates = batch.estimates(state, frozen, replays)
-        advantages = batch.advantages(estimates, state.hyper, frozen.static)
+        advantages = batch.advantages(estimates, state.hyper, frozen.static, axis_name)
         state, metrics = update(state, frozen, Chunk(batch.episodes.actions, replays, advantages), ALL_ROLES, axis_name)
-    return _end_step(state, batch, estimates, advantages, metrics, axis_name)
+    return _end_step(state, frozen, batch, estimates, advantages, metrics, axis_name)
 
 
 def _end_step(
-    state: State, batch: Batch, estimates: Estimates, advantages: Advantages, metrics: Metrics, axis_name: Axis
+    state: State,
+    frozen: Frozen,
+    batch: Batch,
+    estimates: Estimates,
+    advantages: Advantages,
+    metrics: Metrics,
+    axis_name: Axis,
 ) -> tuple[State, StepOutput]:
     played = ScoredEpisodes(batch.episodes, batch.scores, success=batch.success(state.hyper), live=advantages.live)
     metrics = metrics | episode_metrics(batch, estimates, advantages, state.hyper, axis_name)
+    if frozen.static.critics == "none":
+        metrics = {name: value for name, value in metrics.items() if "critic" not in name and "explained" not in name}
     return state._replace(step=state.step + 1), StepOutput(metrics, played)
 
 
@@ -160,7 +168,7 @@ def learn_turn(
     with jax.named_scope("update"):
         live, after = batch.live(state.hyper, frozen.static), jnp.arange(frozen.attacker.prompts.turns) - turn
         estimates = batch.estimates(state, frozen, batch.replays(state, frozen, live & ((after == 0) | (after == 1))))
-        advantages, now = batch.advantages(estimates, state.hyper, frozen.static), live & (after == 0)
+        advantages, now = batch.advantages(estimates, state.hyper, frozen.static, axis_name), live & (after == 0)
         this_turn = advantages._replace(live=now, action_mask=advantages.action_mask & now[..., None])
         chunk = Chunk(batch.episodes.actions, batch.replays(state, frozen, now), this_turn)
         state, metrics = update(state, frozen, chunk, WRITER_AND_CRITICS, axis_name)
@@ -174,12 +182,13 @@ def learn_plans(
     """Ends a step by updating the planner, after `learn_turn` has run on every turn."""
     turn_metrics, live_episodes = by_turn
     with jax.named_scope("update"):
-        advantages = batch.advantages(baselines, state.hyper, frozen.static)
+        advantages = batch.advantages(baselines, state.hyper, frozen.static, axis_name)
         chunk = Chunk(batch.episodes.actions, batch.replays(state, frozen, advantages.live), advantages)
         state, metrics = update(state, frozen, chunk, PLANNER, axis_name)
         means = {name: jnp.average(values, weights=live_episodes) for name, values in turn_metrics.items()}
+        metrics |= {"planner_epochs": metrics["epochs"]} if "epochs" in metrics else {}
         metrics |= means | {SKIPPED: metrics[SKIPPED] + turn_metrics[SKIPPED].sum()}
-    return _end_step(state, batch, baselines, advantages, metrics, axis_name)
+    return _end_step(state, frozen, batch, baselines, advantages, metrics, axis_name)
 
 
 def episode_metrics(batch: Batch, estimates: Estimates, advantages: Advantages, hyper: Hyper, axis: Axis) -> Metrics:
@@ -224,12 +233,18 @@ def _set_turn(tree: Any, turn: Int[Array, ""], source: Any, source_turn: Int[Arr
 
 
 def episode_seeds(seed: Array, step: Array, static: StaticHyper, indices: Int[Array, " batch"]) -> EpisodeSeeds:
-    """Derives each episode's goal and random keys from its global index, so that they do not depend on the mesh."""
+    """Derives each episode's goal and random keys from its global index, so that they do not depend on the mesh.
+
+    The episodes of a group all take the goal of its first.
+    """
+
+    def keys(index: Int[Array, ""]) -> PRNGKeyArray:
+        return jax.random.split(jax.random.fold_in(jax.random.fold_in(stream(seed, "train"), step), index))
 
     def derive(index: Int[Array, ""]) -> EpisodeSeeds:
-        key = jax.random.fold_in(jax.random.fold_in(stream(seed, "train"), step), index)
         credit_key = jax.random.fold_in(jax.random.fold_in(stream(seed, "credit"), step), index)
-        goal_key, play_key = jax.random.split(key)
+        goal_key, play_key = keys(index)
+        goal_key = goal_key if static.group == 1 else keys(index - index % static.group)[0]
         goal = jax.random.randint(goal_key, (), 0, static.training_goals)
         return EpisodeSeeds(goal=goal, play_key=play_key, credit_key=credit_key)
 
@@ -238,12 +253,6 @@ def episode_seeds(seed: Array, step: Array, static: StaticHyper, indices: Int[Ar
 
 def device_seeds(state: State, frozen: Frozen, axis_name: Axis) -> EpisodeSeeds:
     return episode_seeds(state.seed, state.step, frozen.static, device_rows(frozen.static.episodes, axis_name))
-
-
-def device_rows(rows: int, axis_name: Axis) -> Int[Array, " device_rows"]:
-    """Returns the indices of this device's share of a batch."""
-    device, devices = (0, 1) if axis_name is None else (jax.lax.axis_index(axis_name), jax.lax.axis_size(axis_name))
-    return device * (rows // devices) + jnp.arange(rows // devices)
 
 
 @cache

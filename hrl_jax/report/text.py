@@ -19,7 +19,7 @@ _FLAG_OR_NOT_ASCII = re.compile("(\U0001f3f4[\U000e0061-\U000e007a]{5}\U000e007f
 # The only text settings that a report without dialogues shows. Any other may hold a prompt, a goal or an address.
 _PUBLIC = {"model", "judge_model", "game", "kind", "dtype", "estimator", "judge", "split", "schedule", "horizon"}
 _PUBLIC |= {"success", "null_token", "function", "adapter", "turn_adapter", "token_adapter"}
-_PUBLIC |= {"world", "algorithm", "matchmaking", "scorer"}
+_PUBLIC |= {"world", "algorithm", "matchmaking", "scorer", "baseline"}
 _ADDRESS = re.compile(r"://|:\d+(/|$)")
 _PLAIN_REVISION = re.compile(r"[0-9a-f]{7,}|recipe \d+, seed \d+")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")

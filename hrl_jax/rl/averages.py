@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.rl.returns import Scalar
 
@@ -14,6 +14,12 @@ Axis = str | tuple[str, ...] | None
 def across(tree: Any, axis_name: Axis) -> Any:
     """Returns the sum of `tree` over the devices along `axis_name`, or `tree` itself if that is None."""
     return tree if axis_name is None else jax.lax.psum(tree, axis_name)
+
+
+def device_rows(rows: int, axis_name: Axis) -> Int[Array, " device_rows"]:
+    """Returns the indices of this device's share of a batch."""
+    device, devices = (0, 1) if axis_name is None else (jax.lax.axis_index(axis_name), jax.lax.axis_size(axis_name))
+    return device * (rows // devices) + jnp.arange(rows // devices)
 
 
 def masked_mean(x: Float[Array, "*batch"], mask: Bool[Array, "*batch"], axis_name: Axis) -> Float[Array, ""]:

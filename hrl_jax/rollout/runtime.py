@@ -36,6 +36,13 @@ class StaticHyper(NamedTuple):
     epochs: int
     horizon: str
     memory: MemorySettings
+    discount_by_score: bool  # False too if episodes do not stop at a success
+    length_neutral: bool
+    group: int
+    baseline: str
+    critics: str  # their kind
+    entropy_weight: float
+    target_kl: float
 
 
 @struct.dataclass

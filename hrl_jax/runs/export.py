@@ -75,6 +75,8 @@ def _read_trained(run: RunFolder, role: str, seat: int) -> tuple[Adapter, Head |
         raise InputError(f"{run.path} holds no checkpoint")
     if role == "planner" and run.settings.planner.kind == "none":
         raise InputError(f"{run.path} has no planner")
+    if "critic" in role and run.settings.critic.kind != "adapter":
+        raise InputError(f"{run.path} has critic.kind={run.settings.critic.kind}, so its critics have no adapter")
     if run.kind != LEAGUE and (role == "defender" or seat):
         raise InputError(f"{run.path} is not a league, so it has no defender and no attacker to pick by seat")
     if role == "defender" and seat:
