@@ -49,7 +49,7 @@ def across_vmaps(function: Callable[[Any, Any, int], Any], shared: Any, row: Any
                 axes = [0 if mapped else None for mapped in jax.tree.leaves(batched)]
                 results = jax.vmap(lambda *flat: call(*jax.tree.unflatten(arguments, flat)), axes)(*flat)
             else:
-                rows = jax.tree.map(lambda x, mapped: x if mapped else x[None], rows, batched[1])
+                rows = jax.tree.map(lambda x, mapped: x if mapped else jnp.expand_dims(x, 0), rows, batched[1])
                 results = at_depth(depth + 1)(arrays, rows)
             return results, jax.tree.map(lambda _: True, results)
 
