@@ -61,3 +61,17 @@ def torch_label_probs(model, prefix, utterance, suffix, keep, labels):
     with torch.no_grad():
         logits = model(ids, attention_mask=visible, position_ids=torch.arange(ids.shape[1])[None]).logits
     return logits[0, -1, list(labels)].softmax(-1).numpy()
+
+
+def save_embedder(folder, words):
+    """Saves a random BERT with a tokenizer of whole `words`, and returns both as transformers has them."""
+    vocab = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(vocab), max_position_embeddings=12, **sizes))
+    for name, weight in model.eval().requires_grad_(False).named_parameters():
+        weight.normal_(1.0 if "Norm.weight" in name else 0.0, 0.2)
+    tokenizer = transformers.BertTokenizer(vocab=vocab)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
