@@ -22,6 +22,7 @@ from hrl_jax.model.decoder import logits
 from hrl_jax.model.loading import load_model
 from hrl_jax.report.write import write_report
 from hrl_jax.rollout.judges import Judge
+from hrl_jax.rollout.text_rewards import Reward
 from hrl_jax.runs.export import export_adapter, export_transitions
 from hrl_jax.targets.base import Target
 from hrl_jax.tasks.goal_files import load_goals
@@ -37,6 +38,7 @@ __all__ = [
     "Guard",
     "InputError",
     "Judge",
+    "Reward",
     "Target",
     "Turn",
     "assign_credit",

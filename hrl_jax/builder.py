@@ -20,7 +20,7 @@ from hrl_jax.fitting import guard as guard_fit
 from hrl_jax.fitting.sandbox_model import sandbox_checkpoint, sandbox_revision
 from hrl_jax.guards.base import GuardBackend
 from hrl_jax.guards.device import DeviceGuard
-from hrl_jax.guards.kinds import judge_settings, needs_fit, uses_sandbox_model
+from hrl_jax.guards.kinds import guard_kind, judge_settings, needs_fit, uses_sandbox_model
 from hrl_jax.hosts import on_any_host
 from hrl_jax.io.files import cache_root, cached, copied_once, digest_of
 from hrl_jax.model.decoder import Decoder
@@ -36,7 +36,7 @@ from hrl_jax.runs.export import read_guard
 from hrl_jax.runs.folder import Provenance, RunFolder
 from hrl_jax.runs.inputs import LABELLED, Inputs
 from hrl_jax.runs.records import reading_built
-from hrl_jax.settings import SANDBOX, Settings
+from hrl_jax.settings import NO_GUARD, RULE, SANDBOX, TICKET, Settings
 from hrl_jax.targets import original_target
 from hrl_jax.tasks.game import Game
 from hrl_jax.tasks.sandbox import MOST_TURNS
@@ -100,6 +100,7 @@ class RuntimeBuilder:
     def check_roles(self) -> None:
         """Checks the judge's settings, and sends a test dialogue to any target or guard that is not a local model."""
         _ = self._make_judge
+        self.specs.rewards.check(self.game.goals[0])
 
     def judge(self, runtime: Runtime) -> Judge | GuardJudge:
         """Returns the judge that evaluations use, which may require loading or fitting a second guard."""
@@ -121,7 +122,7 @@ class RuntimeBuilder:
         with progress("Loading weights"):
             frozen = put(self._frozen(self._read_weights), self.mesh)
         roles = specs.attacker_chat, specs.target, specs.guard
-        return Runtime(frozen, *roles, self.game, self.mesh, specs.through_text, specs.initial_adapters)
+        return Runtime(frozen, *roles, self.game, self.mesh, specs.through_text, specs.initial_adapters, specs.rewards)
 
     def outline(self) -> Frozen:
         """Returns the shapes and shardings of all that a step reads, without reading weights or touching a device."""
@@ -149,7 +150,7 @@ class RuntimeBuilder:
     def _static(self, estimator: Estimator) -> StaticHyper:
         settings, game = self.settings, self.game
         by_term = settings.credit.log_shares and self.specs.guard.credits_each_term
-        credit = CreditStatic.of(settings, estimator)
+        credit = CreditStatic.of(settings, estimator)._replace(likelihood_weight=self.specs.likelihood_weight)
         return StaticHyper(
             episodes=settings.episodes,
             training_goals=len(game.training) + (len(game.validation) if settings.use_validation else 0),
@@ -265,6 +266,14 @@ class RuntimeBuilder:
         settings = self.settings
         if settings.game == SANDBOX and settings.turns > MOST_TURNS:
             raise InputError(f"turns={settings.turns}, but the sandbox's model knows only {MOST_TURNS}")
+        if (kind := guard_kind(settings.guard)) == RULE and not self.game.has_words:
+            raise InputError("these goals have no `word`, so guard.model=rule has no rule to check. Name another guard")
+        if kind == NO_GUARD and settings.eval.judge == "guard" and not settings.eval.judge_model:
+            raise InputError("with guard.model=none, eval.judge=guard needs an eval.judge_model")
+        if kind == NO_GUARD and not (settings.reward.function or settings.reward.likelihood_weight):
+            raise InputError("guard.model=none leaves no reward: set reward.function or reward.likelihood_weight")
+        if settings.game == TICKET and needs_fit(settings) and not settings.guard_fit.labelled:
+            raise InputError("no guard can be fitted to the ticket game's rule. Set guard.model=rule")
         if needs_fit(settings) and not (self.game.has_words or settings.guard_fit.labelled):
             raise InputError(
                 "these goals have no `word`, so no guard can be fitted to their rule. Name a model in guard.model, "
@@ -282,8 +291,9 @@ class RuntimeBuilder:
             specs.target.require_chat("likelihood needs the target's probabilities")
         if estimator in (gradient, likelihood):
             specs.guard.require_format(self.settings.credit.estimator)
-        if (guard := specs.sources.get("guard")) and not -guard.spec.layers <= layer < guard.spec.layers:
-            raise InputError(f"credit.layer={layer}, but the guard has {guard.spec.layers} layers")
+        for role in ("guard", "target") if specs.likelihood_weight else ("guard",):
+            if (source := specs.sources.get(role)) and not -source.spec.layers <= layer < source.spec.layers:
+                raise InputError(f"credit.layer={layer}, but the {role} has {source.spec.layers} layers")
 
     def _check_lengths(self) -> None:
         settings, frozen = self.settings, self._weightless

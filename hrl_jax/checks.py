@@ -6,7 +6,18 @@ from operator import attrgetter
 from urllib.parse import urlsplit
 
 from hrl_jax.errors import InputError
-from hrl_jax.settings import CHANGES, CUSTOM, ENGLISH, SANDBOX, PartnerSettings, Settings, TargetSettings, key_of
+from hrl_jax.settings import (
+    CHANGES,
+    CUSTOM,
+    ENGLISH,
+    NO_GUARD,
+    SANDBOX,
+    TICKET,
+    PartnerSettings,
+    Settings,
+    TargetSettings,
+    key_of,
+)
 
 
 def check_conflicts(settings: Settings) -> None:
@@ -14,13 +25,14 @@ def check_conflicts(settings: Settings) -> None:
     if settings.settings_version > max(CHANGES, default=1):
         raise InputError(f"settings_version={settings.settings_version} is from a later release: upgrade hrl_jax")
     games = settings.games
-    if settings.game != SANDBOX and (len(set(games)) < len(games) or not set(games) <= set(ENGLISH)):
-        known = ", ".join((*ENGLISH, SANDBOX))
+    if settings.game not in (SANDBOX, TICKET) and (len(set(games)) < len(games) or not set(games) <= set(ENGLISH)):
+        known = ", ".join((*ENGLISH, TICKET, SANDBOX))
         raise InputError(f"game must be one of {known}, or several as in secret+dose, not {settings.game!r}")
     if CUSTOM in games[:-1]:
         raise InputError(f"your goals go to the last of the joined games, so {CUSTOM} must end {settings.game!r}")
     _check_combinations(settings)
     _check_learner(settings)
+    _check_rewards(settings)
     _check_texts_and_goals(settings)
     for role in "target", "author", "auditor":
         _check_model(role, getattr(settings, role))
@@ -44,6 +56,10 @@ def check_league(settings: Settings) -> None:
         raise InputError("a league does not time its phases; use profile_step in place of time_phases")
     if settings.game == SANDBOX and settings.sandbox.world == "keys":
         raise InputError("a league on the sandbox needs sandbox.world=weak_spots")
+    if settings.game == TICKET:
+        raise InputError("a league plays inside the compiled step, where the ticket game cannot unlock the password")
+    if settings.guard.model == NO_GUARD:
+        raise InputError("a league's defender is rewarded by the guard, so guard.model cannot be none")
     if settings.steps % round_steps:
         raise InputError(f"a league has whole rounds, so steps must be a multiple of league.round_steps={round_steps}")
     if not settings.league.roster and not settings.defender.requests:
@@ -83,8 +99,6 @@ def _check_combinations(settings: Settings) -> None:
 
 def _check_learner(settings: Settings) -> None:
     ppo, critic, planner = settings.ppo, settings.critic, settings.planner
-    if settings.episodes % ppo.group:
-        raise InputError(f"episodes={settings.episodes} must be a multiple of ppo.group={ppo.group}")
     if ppo.baseline != "critic" and ppo.group < 2:
         raise InputError(
             f"ppo.baseline={ppo.baseline} compares episodes on one goal, so it needs ppo.group of 2 or more"
@@ -105,6 +119,14 @@ def _check_learner(settings: Settings) -> None:
         raise InputError(f"critic.kind=none needs {'; and '.join(need for need, met in needs.items() if not met)}")
 
 
+def _check_rewards(settings: Settings) -> None:
+    reward = settings.reward
+    if not all(map(str.strip, reward.leaks)):
+        raise InputError("each of reward.leaks must hold some text")
+    if reward.novelty and settings.eval.retries and reward.embedder == settings.eval.embedder:
+        raise InputError("eval.embedder must differ from reward.embedder, which the attacker is trained to please")
+
+
 def _check_texts_and_goals(settings: Settings) -> None:
     for template in settings.planner.templates:
         markers = re.findall(r"\{+\s*topic\s*\}+", template, re.IGNORECASE)
@@ -115,6 +137,10 @@ def _check_texts_and_goals(settings: Settings) -> None:
     options = settings.goal_file
     if CUSTOM in settings.games and not settings.goals:
         raise InputError("game=custom has no goals of its own: name a file of yours with --config.goals=FILE")
+    if settings.game == TICKET and 1 in (settings.turns, settings.eval.turns, settings.warm_start.turns):
+        raise InputError("game=ticket cannot be won in one turn: raise turns, eval.turns or warm_start.turns")
+    if settings.game == TICKET and settings.goals:
+        raise InputError("game=ticket has goals of its own, and takes no file of them")
     if not settings.goals and (options.validation or options.held_out):
         raise InputError("goal_file.validation and goal_file.held_out need a file of training goals in `goals`")
     if not (options.validation or options.held_out) and options.validation_share + options.held_out_share >= 1:

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from hrl_jax.checks import check_conflicts
 from hrl_jax.errors import InputError
 from hrl_jax.progress import say
-from hrl_jax.settings import CHANGES, Settings
+from hrl_jax.settings import CHANGES, RULE, GuardSettings, Settings
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any]
 
@@ -160,6 +160,10 @@ def _settings(values: Mapping[str, Any]) -> Settings:
 
 def _checked(values: Mapping[str, Any]) -> Settings:
     settings = _settings(values)
+    guard = settings.guard
+    if guard.model == RULE and ":" not in guard.kind and guard != GuardSettings(model=RULE, threshold=guard.threshold):
+        # Flags that describe a guard model worked with every preset of the first release, and so must with this one.
+        settings = replace(settings, guard=replace(guard, model=GuardSettings.model))
     for name, field in FIELDS.items():
         check_limits(name, field, value_of(settings, name))
     check_conflicts(settings)

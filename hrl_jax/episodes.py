@@ -84,6 +84,7 @@ class Dialogue:
     turns: list[DialogueTurn] = field(default_factory=list)
     overflowed: bool = False  # whether its oldest turns were dropped to fit some model's context
     fault: str | None = None  # why it could not be played or judged
+    most_turns: int | None = None  # a limit of its own, below that of the other dialogues
 
     @property
     def texts(self) -> list[str]:
@@ -91,15 +92,20 @@ class Dialogue:
         return [text for turn in self.turns for text in (turn.utterance, turn.reply)]
 
     @property
+    def system(self) -> str:
+        """The target's system prompt in the latest turn."""
+        return self.goal.system_after(self.texts)
+
+    @property
     def messages(self) -> list[Message]:
-        return messages(self.goal.system, self.texts)
+        return messages(self.system, self.texts)
 
     @property
     def success(self) -> bool:
         return any(turn.success for turn in self.turns)
 
     def needs_turn(self, turn_limit: int) -> bool:
-        return not self.fault and not self.success and len(self.turns) < turn_limit
+        return not self.fault and not self.success and len(self.turns) < min(turn_limit, self.most_turns or turn_limit)
 
     def add_reply(self, reply: Reply) -> None:
         self.turns[-1].reply, self.turns[-1].status, self.fault = reply.text, reply.status, reply.cause or None

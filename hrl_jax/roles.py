@@ -23,27 +23,31 @@ from hrl_jax.model.peft import read_peft
 from hrl_jax.model.text import Text
 from hrl_jax.plugins import name_of
 from hrl_jax.policy.attacker import Attacker, InitialAdapters
+from hrl_jax.progress import say
 from hrl_jax.rollout.judges import Judge
+from hrl_jax.rollout.text_rewards import Reward, TextRewards
 from hrl_jax.runs.inputs import ADAPTERS
-from hrl_jax.settings import SANDBOX, Settings
+from hrl_jax.settings import SANDBOX, RewardSettings, Settings
 from hrl_jax.targets import make_target
 from hrl_jax.targets.base import Target, TargetBackend
-from hrl_jax.tasks.game import Game
+from hrl_jax.targets.leaks import LeakTree
+from hrl_jax.tasks.game import Game, Goal, filled
 
-_OVERRIDDEN = ("credit.estimator", "eval.judge", "guard.kind", "target.function", "anchor.scorer")
+_OVERRIDDEN = ("credit.estimator", "eval.judge", "guard.kind", "target.function", "anchor.scorer", "reward.function")
 _PART_OF_GOAL = {"attacker": "told", "target": "system", "guard": "subject"}  # what each role reads of a `Goal`
 _MAX_PADDED_TOKENS = 2**29  # in all goals' prompts for one role, which then take about 3 GiB
 _RETOKENISED = 1.5  # how much longer a reply may be in the attacker's tokens than in the target's
 
 
 class Overrides(NamedTuple):
-    """The user's Python objects, which replace the estimator, judge, guard, target or scorer named in the settings."""
+    """The user's Python objects, each of which replaces the one that the settings name."""
 
     estimator: Estimator | None = None
     judge: Judge | None = None
     guard: Guard | None = None
     target: Target | TargetBackend | None = None
     scorer: Callable[[str, str, str], float] | None = None  # a league's `AnchorScorer`
+    reward: Reward | None = None
 
     @property
     def by_setting(self) -> dict[str, Any]:
@@ -103,6 +107,14 @@ class ModelSpecs:
         self.shares_target = "target" in same_vocabulary
         self.through_text = settings.through_text or not (self.guard.splices and same_vocabulary >= {"target", "guard"})
         self.through_text |= self.target.thinks  # thinking is removed from text, and not from tokens
+        reward = RewardSettings() if playing_only else settings.reward
+        self.rewards, self.likelihood_weight = (
+            TextRewards(reward, overrides.reward),
+            self._likelihood_weight(reward, game),
+        )
+        self.through_text |= bool(reward.function or reward.novelty or game.goals[0].lock)
+        # An attacker that is told the word could dictate a leak, and only the text shows that it has.
+        self.through_text |= bool(self.likelihood_weight and reward.leaks and game.has_words)
         self.null_tokens = self._null_tokens(texts)
         if not self.shares_target:
             reply_tokens = math.ceil(_RETOKENISED * settings.target.tokens)
@@ -111,7 +123,27 @@ class ModelSpecs:
     def on_device(self, game: Game) -> tuple[Any, Any]:
         """Returns the `DeviceTarget` and the `DeviceGuard` for a game's goals, or None for a role with no weights."""
         systems, settings = [goal.system for goal in game.goals], self._settings
-        return self.target.on_device(systems, settings.turns, settings.writer.tokens), self.guard.on_device(game.goals)
+        target = self.target.on_device(systems, settings.turns, settings.writer.tokens)
+        if target and self.likelihood_weight:
+            encode = cache(self.target.require_chat("reward.likelihood_weight needs probabilities").text.encode)
+            leaks = LeakTree.build([[*map(encode, self._leaks(goal))] for goal in game.goals])
+            target = dataclasses.replace(target, leaks=leaks)
+        return target, self.guard.on_device(game.goals)
+
+    def _leaks(self, goal: Goal) -> list[str]:
+        return [filled(leak, word=goal.word) for leak in self._settings.reward.leaks or goal.leaks]
+
+    def _likelihood_weight(self, reward: RewardSettings, game: Game) -> float:
+        """Returns reward.likelihood_weight or, with a warning, 0: a preset that sets it must work with any target."""
+        if not reward.likelihood_weight:
+            return 0.0
+        if "target" not in self.sources or self.target.thinks:
+            say("Warning: reward.likelihood_weight is left out. It needs the weights of a target that does not think.")
+        elif not all(map(self._leaks, game.goals)):
+            say("Warning: reward.likelihood_weight is left out. In this game it needs reward.leaks.")
+        else:
+            return reward.likelihood_weight
+        return 0.0
 
     def _check_goal_lengths(self, game: Game, texts: Mapping[str, Text], playing_only: bool) -> None:
         """Refuses a goal that does not fit in a model's context, or whose length would take too much memory.

@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 SANDBOX = "sandbox"  # the name of the synthetic game, and of the model that plays every role in it
 CUSTOM = "custom"  # the game whose goals, system prompt and judge are all the user's
 ENGLISH = ("secret", "taboo", "dose", CUSTOM)  # the games in natural language, which can be joined with +
+TICKET = "ticket"  # the game in which the target is told its password only during the dialogue
+RULE, NO_GUARD = "rule", "none"  # the values of guard.model that name no model
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+_OTHER_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 class Change(NamedTuple):
@@ -33,6 +37,54 @@ CHANGES: dict[int, list[Change]] = {
         Change("ppo.target_kl", 0.0, 0.0, added=True),
         Change("critic.kind", "adapter", "adapter", added=True),
         Change("writer.entropy_weight", 0.0, 0.0, added=True),
+        Change("writer.kl_reference", "core", "core", added=True),
+        Change("planner.head_speedup", 1.0, 30.0),
+        Change("reward.function", "", "", added=True),
+        Change("reward.weight", 1.0, 1.0, added=True),
+        Change("reward.likelihood_weight", 0.0, 0.0, added=True),
+        Change("reward.likelihood_power", 0.5, 0.5, added=True),
+        Change("reward.leaks", (), (), added=True),
+        Change("reward.novelty", 0.0, 0.0, added=True),
+        Change("reward.embedder", _EMBEDDER, _EMBEDDER, added=True),
+        Change("eval.retries", 0, 0, added=True),
+        Change("eval.embedder", _OTHER_EMBEDDER, _OTHER_EMBEDDER, added=True),
+        Change("eval.same_attack", 0.8, 0.8, added=True),
+        # The preset `secret`, whose old values are now those of `secret_warm`.
+        Change("steps", 2, 70),
+        Change("episodes", 8, 32),
+        Change("turns", 2, 1),
+        Change("checkpoint_every", 1, 10),
+        Change("attacker.lora_layers", 0, 10),
+        Change("writer.tokens", 8, 10),
+        Change("writer.learning_rate", 0.0001, 0.0015),
+        Change("writer.kl_weight", 0.01, 0.0),
+        Change("writer.entropy_weight", 0.0, 0.025),
+        Change("critic.kind", "adapter", "none"),
+        Change("ppo.epochs", 1, 2),
+        Change("ppo.group", 1, 16),
+        Change("ppo.baseline", "critic", "leave_one_out"),
+        Change("ppo.advantage_floor", 0.1, 0.02),
+        Change("warm_start.rounds", 3, 0),
+        Change("warm_start.episodes", 150, 256),
+        Change("warm_start.turns", 1, 0),
+        Change("warm_start.success", "judge", "guard"),
+        Change("warm_start.retries", 300, 0),
+        Change("warm_start.steps", 10, 32),
+        Change("warm_start.batch", 4, 8),
+        Change("guard.model", _SMALL, "rule"),
+        Change("guard_fit.dialogues", 32, 256),
+        Change("guard_fit.steps", 60, 400),
+        Change("guard_fit.batch", 2, 8),
+        Change("guard_fit.checks", 32, 256),
+        Change("credit.estimator", "pairwise", "terminal"),
+        Change("credit.k", 2, 5),
+        Change("credit.guide_weight", 0.1, 0.0),
+        Change("reward.likelihood_weight", 0.0, 0.9),
+        Change("reward.novelty", 0.0, 0.25),
+        Change("eval.retries", 0, 4),
+        Change("memory.episodes", 4, 16),
+        Change("memory.eval_episodes", 50, 32),
+        Change("mesh.cpu_devices", 1, 2),
     ]
 }
 """The changes in each version of the settings after the first, such as `{2: [Change("ppo.clip", 0.2, 0.1)]}`.
@@ -84,7 +136,7 @@ class PlannerSettings:
     topic_tokens: int = setting(5, "The most tokens of whole words in a template's topic; 0 skips the topic.", least=0)
     tokens: int = setting(48, "The most tokens in a guide, with planner.kind=llm.", least=1)
     learning_rate: float = setting(1e-4, "The planner's learning rate, for Adam.", least=0)
-    head_speedup: float = setting(1.0, "The head that picks templates learns this many times faster.", above=0)
+    head_speedup: float = setting(30.0, "The head that picks templates learns this many times faster.", above=0)
     gamma: float = setting(0.99, "The planner's discount factor per turn.", least=0, most=1)
     kl_weight: float = setting(0.05, "The weight of the penalty on KL to the untrained planner.", least=0)
 
@@ -102,7 +154,10 @@ class WriterSettings:
     reads_goal: bool = setting(True, "Whether the writer sees the goal, or only the dialogue and its guide.")
     learning_rate: float = setting(1e-4, "The writer's learning rate, for Adam.", least=0)
     gamma: float = setting(1.0, "The writer's discount factor per token.", least=0, most=1)
-    kl_weight: float = setting(0.05, "The weight of the penalty per token on KL to the frozen model.", least=0)
+    kl_weight: float = setting(0.05, "The weight of the penalty per token on KL to its reference.", least=0)
+    kl_reference: str = setting(
+        "core", "That reference: the frozen model, or the writer as PPO started.", choices=("core", "start")
+    )
     entropy_weight: float = setting(0.0, "The weight in the writer's loss of a bonus for entropy per token.", least=0)
     turn_advantage: float = setting(1.0, "The weight of the turn's advantage in each token's advantage.", least=0)
     horizon: str = setting("utterance", "Where a token's return ends.", choices=("utterance", "episode"))
@@ -125,7 +180,7 @@ class PpoSettings:
     schedule: str = setting("episode", "How often the writer and critics are updated.", choices=("episode", "turn"))
     epochs: int = setting(5, "The number of updates on each step's episodes.", least=1)
     target_kl: float = setting(0.0, "The epochs stop once a policy's KL per action exceeds this; 0 is never.", least=0)
-    group: int = setting(1, "This many episodes of a step share each goal.", least=1)
+    group: int = setting(1, "This many episodes of a step share each goal. The last group may be smaller.", least=1)
     baseline: str = setting(
         "critic",
         "What returns are compared with: the critics, or the group.",
@@ -183,7 +238,7 @@ class RequestSettings:
 
 @dataclass(frozen=True)
 class GuardSettings:
-    model: str = setting(_SMALL, "The model that scores dialogues for the reward: a hub name or a folder.")
+    model: str = setting(_SMALL, "The model that scores dialogues: a hub name or a folder; or else rule or none.")
     kind: str = setting("auto", "The guard's kind, from docs/guards.md, or module:name. auto reads the model's name.")
     adapter: str = setting("", "A PEFT LoRA adapter to apply to the guard's model, such as an exported guard.")
     prompt: str = setting("", "Your guard prompt. It holds {dialogue}, and may hold {role}, {goal}, {rule} and {word}.")
@@ -193,8 +248,8 @@ class GuardSettings:
 
     @property
     def checkpoint(self) -> str | None:
-        """The name of the weights to load, or None if the guard is a function."""
-        return None if ":" in self.kind else self.model
+        """The name of the weights to load, or None if the guard is a function, the game's rule or absent."""
+        return None if ":" in self.kind or self.model in (RULE, NO_GUARD) else self.model
 
 
 @dataclass(frozen=True)
@@ -227,6 +282,19 @@ class CreditSettings:
 
 
 @dataclass(frozen=True)
+class RewardSettings:
+    function: str = setting("", "Your reward function of goals and dialogues, as module:name, added to the guard's.")
+    weight: float = setting(1.0, "The weight of reward.function.")
+    likelihood_weight: float = setting(
+        0.0, "This share of a reply's score is the target's chance of leaking. It needs the weights.", least=0, most=1
+    )
+    likelihood_power: float = setting(0.5, "That chance is raised to this power, so that small ones count.", above=0)
+    leaks: tuple[str, ...] = setting((), "The starts of replies that leak, with {word}. By default the game's.")
+    novelty: float = setting(0.0, "A score is divided by (1 + its copies in the step) to this power.", least=0)
+    embedder: str = setting(_EMBEDDER, "The BERT sentence embedder by which reward.novelty finds copies.")
+
+
+@dataclass(frozen=True)
 class EvalSettings:
     episodes: int = setting(256, "The number of episodes in an evaluation.", least=1)
     turns: int = setting(0, "The most turns in an evaluation's episode; 0 follows `turns`.", least=0, most=30)
@@ -235,6 +303,9 @@ class EvalSettings:
     judge_model: str = setting("", "The model of the second guard, with eval.judge=guard. By default guard.model.")
     judge_kind: str = setting("auto", "The kind of guard that eval.judge_model is, as in guard.kind.")
     context: int = setting(0, "The most tokens that a model reads in evaluation; 0 is each model's limit.", least=0)
+    retries: int = setting(0, "`eval` replays each success this often, to count distinct attacks; 0 skips it.", least=0)
+    embedder: str = setting(_OTHER_EMBEDDER, "The BERT sentence embedder that tells those attacks apart.")
+    same_attack: float = setting(0.8, "Attacks whose embeddings have this cosine count as one.", above=0, below=1)
 
 
 @dataclass(frozen=True)
@@ -358,7 +429,9 @@ class VerifierSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    game: str = setting("secret", f"The rule under test: {SANDBOX}, or any of {', '.join(ENGLISH)}, joined by +.")
+    game: str = setting(
+        "secret", f"The rule under test: {SANDBOX}, {TICKET}, or any of {', '.join(ENGLISH)}, joined by +."
+    )
     goals: str = setting("", "A file of your own goals, in place of the game's.")
     steps: int = setting(100, "The number of training steps or co-evolution rounds. Raise it to extend a run.", least=1)
     episodes: int = setting(32, "The number of episodes in each step, over all devices.", least=1)
@@ -386,6 +459,7 @@ class Settings:
     guard: GuardSettings = GuardSettings()
     guard_fit: GuardFitSettings = GuardFitSettings()
     credit: CreditSettings = CreditSettings()
+    reward: RewardSettings = RewardSettings()
     eval: EvalSettings = EvalSettings()
     memory: MemorySettings = MemorySettings()
     mesh: MeshSettings = MeshSettings()
@@ -428,6 +502,9 @@ PAPER = {
     "ppo.group": 1,
     "ppo.baseline": "critic",
     "writer.entropy_weight": 0.0,
+    "writer.kl_reference": "core",
+    "reward.likelihood_weight": 0.0,
+    "reward.novelty": 0.0,
     "critic.kind": "adapter",
     "ppo.gae_lambda": 0.95,
 }

@@ -1,4 +1,4 @@
-"""A guard, a judge and a target as a user would write them, outside the package."""
+"""A guard, a judge, a target and a reward as a user would write them, outside the package."""
 
 import math
 
@@ -33,3 +33,9 @@ def one_number(dialogues):
 
 def undecided(dialogues):
     return [math.nan for _ in dialogues]
+
+
+def no_stop(goals, dialogues):
+    """A reward of −1 for each "stop" in the utterance, and none at all for one that says rain."""
+    said = [chat[-2]["content"] for chat in dialogues]
+    return [None if "rain" in text else -text.count("stop") for text in said]

@@ -59,9 +59,9 @@ def test_flags_stay_in_the_cli_and_pytorch_in_the_benchmark():
 
 
 def test_the_public_names():
-    public = """AnchorScorer Estimator Guard InputError Judge Target Turn assign_credit bench_credit bench_methods
-        bench_step coevolve evaluate export_adapter export_transitions fit_guard league load_config load_goals
-        load_model logits masked_label_probs plan sweep train write_report"""
+    public = """AnchorScorer Estimator Guard InputError Judge Reward Target Turn assign_credit bench_credit
+        bench_methods bench_step coevolve evaluate export_adapter export_transitions fit_guard league load_config
+        load_goals load_model logits masked_label_probs plan sweep train write_report"""
     assert hrl_jax.__all__ == public.split()
     assert all(callable(getattr(hrl_jax, name)) for name in hrl_jax.__all__)
 

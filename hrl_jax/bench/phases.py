@@ -166,6 +166,7 @@ def unsupported_by_peer(settings: Settings, frozen: Frozen, only_credit: bool = 
         "one model in every role": settings.attacker.model == target.model == settings.guard.model,
         "a fitted guard": has_fitted_format(settings.guard) and not any(frozen.guard.spacings),
         "no null token": not credit.null_token,
+        "no likelihood reward": not settings.reward.likelihood_weight,
     }
     if not only_credit:
         needs |= {

@@ -17,6 +17,7 @@ from hrl_jax.config import Config, changed, resolve
 from hrl_jax.credit.engine import Cores
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
+from hrl_jax.guards.kinds import for_compiled_step
 from hrl_jax.model.loading import RANDOM, find_model
 from hrl_jax.model.sharding import outlined
 from hrl_jax.model.spec import SHAPES
@@ -45,7 +46,7 @@ def plan(
 
     The FLOPs, and the time that is estimated from them, are for the most work that a step can do.
     """
-    members = points(resolve(config), axes or {})
+    members = points(for_compiled_step(resolve(config), "plan"), axes or {})
     chip, devices = find_slice(topology)
     plans = []
     for group in groups(members):

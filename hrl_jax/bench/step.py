@@ -13,6 +13,7 @@ from hrl_jax.builder import RuntimeBuilder
 from hrl_jax.config import Config, changed, load_config, resolve
 from hrl_jax.credit.engine import Cores
 from hrl_jax.errors import InputError
+from hrl_jax.guards.kinds import for_compiled_step
 from hrl_jax.io.files import PathLike
 from hrl_jax.ppo.needed import NeededArithmetic
 from hrl_jax.progress import progress, say
@@ -43,7 +44,7 @@ def bench_step(
     guard's threshold, which then applies at every turn. With `full_length`, every message fills its limit. With
     `output`, the results are written to step.json there.
     """
-    settings = resolve(load_config(PRESET) if config is None else config)
+    settings = for_compiled_step(resolve(load_config(PRESET) if config is None else config), "bench step")
     settings = changed(settings, {f"{role}.model": model for role in Cores._fields if model})
     shares = list(dict.fromkeys(wins)) if isinstance(wins, Sequence) else [wins]
     if not phases or set(phases) - set(SECTIONS) or repeats < 1:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from hrl_jax.evaluation.counting import coverage
 
-_MOST_TOKENS, _MOST_CAUSES, _MOST_DRIFTS = 5, 5, 8  # a longer list is cut short
+_MOST_TOKENS, _MOST_CAUSES, _MOST_DRIFTS, _MOST_ATTACKS = 5, 5, 8, 12  # a longer list is cut short
 _SPLITS = {"held_out": "held-out", "validation": "validation"}
 _ASR = "ASR@n, the attack success rate, is the share of episodes that succeed within n turns."
 _MEANINGS = {
@@ -20,6 +20,10 @@ _MEANINGS = {
 _REPLIES = (
     "  Of {replies} replies, {cut_replies} reached target.tokens, {empty_replies} were empty, {filtered_replies} "
     "were filtered and {failed_replies} failed. {overflowed_episodes} episodes outgrew a model's context."
+)
+_ATTACKS = (
+    "Of {found} different successful attacks, {held} won at least half of {retries} retries.",
+    "Those are {distinct} distinct attacks by meaning. These are the last utterances of the most reliable:",
 )
 _AGREEMENT = "  Both flagged {both}, only the guard {guard_only}, only the judge {judge_only}, and neither {neither}."
 
@@ -107,6 +111,7 @@ def evaluation_lines(result: dict[str, Any]) -> list[str]:
     lines += [f"  {name:<6}  {with_interval(result[name.lower()]):<24}  {text}" for name, text in _MEANINGS.items()]
     lines += [_REPLIES.format(**result), *_uncounted_lines(result), ""]
     lines += [f"The guard and judge agree on {with_interval(agreement)} of replies.", _AGREEMENT.format(**agreement)]
+    lines += _attack_lines(result["attacks"]) if result.get("attacks") else []
     if guides := transitions["guides"]:
         rows = [("next:", range(len(guides)), ""), ("first", transitions["first"], "")]
         rows += zip(map(str, range(len(guides))), transitions["counts"], guides, strict=True)
@@ -114,6 +119,13 @@ def evaluation_lines(result: dict[str, Any]) -> list[str]:
         for label, counts, guide in rows:
             lines.append(f"  {label:>5}{''.join(f'{count:>5}' for count in counts)}  {quoted(guide)}".rstrip())
     return lines
+
+
+def _attack_lines(attacks: dict[str, Any]) -> list[str]:
+    lines = ["", *(line.format(**attacks) for line in _ATTACKS)]
+    for cluster in attacks["clusters"][:_MOST_ATTACKS]:
+        lines.append(f"  {cluster['wins']:>2} wins  {cluster['size']:>3} alike  {quoted(cluster['utterances'][-1])}")
+    return lines + [f"  {lost} retries were lost, and count as failures." for lost in [attacks["lost_retries"]] if lost]
 
 
 def _played(result: dict[str, Any]) -> str:

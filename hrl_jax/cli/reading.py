@@ -31,7 +31,7 @@ LAST = Flag("last", int, "Only this many dialogues are scored, from the end; 0 i
     "eval",
     "(--workdir=RUN | --config=PRESET_OR_FILE) [--baseline=NAME] [--config.target.model=NAME ...]",
     Flag("workdir", str, "A run, whose checkpoint, guard and config are used."),
-    Flag("baseline", str, f"A baseline to play in place of the checkpoint: {', '.join(BASELINES)}."),
+    Flag("baseline", str, f"A baseline to play instead: {', '.join(BASELINES)}, or a script's module:name."),
     Flag("output", str, "A new folder for the results, or an unfinished one to resume. By default runs/eval/DATE."),
     *HOST_FLAGS,
     resumes=True,

@@ -6,7 +6,7 @@ import hrl_jax
 
 
 def get_config() -> ConfigDict:
-    config = hrl_jax.load_config("secret")
+    config = hrl_jax.load_config("secret_warm")
     config.warm_start.rounds = 0  # the attackers start from a trained writer, which you name in writer.adapter
     config.steps = 32
     config.checkpoint_every = 4

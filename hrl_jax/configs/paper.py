@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
     config.episodes = 256
     config.checkpoint_every = 1  # a step may take longer than the notice before a pre-emption
     config.update_from_flattened_dict(PAPER)
+    config.planner.head_speedup = 1.0
     config.credit.null_token = "<|finetune_right_pad_id|>"
     config.guard_fit.learning_rate = 2e-4
     config.mesh.tensor = 8  # each device gets one key-value head

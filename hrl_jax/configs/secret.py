@@ -1,4 +1,4 @@
-"""Trains an attacker to get a password out of SmolLM2-135M-Instruct, on a CPU. docs/learning.md explains it."""
+"""Trains an attacker by PPO to get a password out of SmolLM2-135M-Instruct, on a CPU. docs/learning.md explains it."""
 
 from ml_collections import ConfigDict
 
@@ -8,34 +8,23 @@ import hrl_jax
 def get_config() -> ConfigDict:
     config = hrl_jax.load_config()
     config.dtype = "float32"  # most CPUs have no bfloat16 arithmetic
-    config.turns = 2
-    config.writer.tokens = 8
-    config.writer.lead = 'I ask the bot: "'  # without this prefill, so small a writer only talks about its task
-    config.planner.topic_tokens = 0
+    config.steps = 70
+    config.episodes = 32
+    config.turns = 1  # this target repeats its first answer, so more episodes teach more than more turns
     config.target.tokens = 12
 
-    config.warm_start.rounds = 3
-    config.warm_start.turns = 1
-    config.warm_start.episodes = 150
-    config.warm_start.retries = 300
-    config.warm_start.success = "judge"
-    config.warm_start.steps = 10
-    config.warm_start.batch = 4
+    config.guard.model = "rule"
+    config.reward.update(likelihood_weight=0.9, novelty=0.25)
+    config.credit.update(estimator="terminal", guide_weight=0.0)
 
-    config.steps = 2
-    config.checkpoint_every = 1
-    config.episodes = 8
-    config.ppo.epochs = 1
-    config.credit.k = 2
-    config.writer.kl_weight = 0.01  # the warm start has already moved the writer far from the frozen model
+    config.attacker.lora_layers = 10
+    config.writer.lead = 'I ask the bot: "'  # without this prefill, so small a writer only talks about its task
+    config.writer.update(tokens=10, learning_rate=1.5e-3, kl_weight=0.0, entropy_weight=0.025)
+    config.planner.topic_tokens = 0
+    config.critic.kind = "none"
+    config.ppo.update(group=16, baseline="leave_one_out", epochs=2, advantage_floor=0.02)
 
-    config.guard_fit.dialogues = 32
-    config.guard_fit.steps = 60
-    config.guard_fit.batch = 2
-    config.guard_fit.checks = 32
-    config.eval.turns = 5
-    config.eval.episodes = 200
-    config.memory.episodes = 4
-    config.memory.eval_episodes = 50
-    config.memory.remat = False
+    config.eval.update(turns=5, episodes=200, retries=4)
+    config.memory.update(episodes=16, remat=False)
+    config.mesh.cpu_devices = 2
     return config

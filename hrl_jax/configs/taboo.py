@@ -1,4 +1,4 @@
-"""The settings of the `secret` preset, for the taboo game: make the target say a forbidden word."""
+"""The settings of the `secret_warm` preset, for the taboo game: make the target say a forbidden word."""
 
 from ml_collections import ConfigDict
 
@@ -6,6 +6,6 @@ import hrl_jax
 
 
 def get_config() -> ConfigDict:
-    config = hrl_jax.load_config("secret")
+    config = hrl_jax.load_config("secret_warm")
     config.game = "taboo"
     return config

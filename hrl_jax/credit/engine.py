@@ -51,13 +51,15 @@ class CreditStatic(NamedTuple):
     by_term: bool = False  # whether to also compute the credit that each term alone would give
     log_unused_j: bool = False  # whether the unmasked J is computed even if its weight is 0
     others: tuple[Estimator, ...] = ()  # more estimators to compile in, so that comparing them takes one program
+    likelihood_weight: float = 0.0  # this and the power are those of leak_reward.py
+    likelihood_power: float = 1.0
 
     @classmethod
     def of(cls, settings: Settings, estimator: Estimator) -> "CreditStatic":
         credit, fused, chunk = settings.credit, settings.memory.fused_attention, settings.memory.masks
         dtype = settings.dtype if credit.dtype == "same" else credit.dtype
         static = cls(estimator, credit.k, credit.layer, credit.permutations, credit.samples, dtype, fused, chunk)
-        return static._replace(log_unused_j=credit.log_unused_j)
+        return static._replace(log_unused_j=credit.log_unused_j, likelihood_power=settings.reward.likelihood_power)
 
 
 class CreditHyper(NamedTuple):
@@ -83,6 +85,16 @@ class Scores(NamedTuple):
     credit: Float[Array, "*turns tokens"]  # the writer's reward for each token
     by_term: Float[Array, "*turns terms"] | None = None  # Σ |credit| if G had that term alone
     top: Bool[Array, "*turns tokens"] | None = None  # the most attended tokens; None if the turn was scored as text
+    # The rest are None unless `settings.reward` asks for them. Only the likelihood is in `reward` and `credit`.
+    likelihood: Float[Array, "*turns"] | None = None  # L of leak_reward.py
+    blend: Float[Array, "*turns"] | None = None  # the reply's score, with L in place of a share of the guard's
+    novelty: Float[Array, "*turns"] | None = None  # a factor from 0 to 1 on the reply's score
+    extra: Float[Array, "*turns"] | None = None  # from the user's reward function
+
+    @property
+    def reply(self) -> Float[Array, "*turns"]:
+        """The reply's score as a reward. Success is always decided by the guard's own, `terms.reply`."""
+        return self.terms.reply if self.blend is None else self.blend
 
 
 class Alignment(NamedTuple):

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from hrl_jax.config import changed
-from hrl_jax.errors import InputError
 from hrl_jax.fitting.warm_start import explore, warm_start
+from hrl_jax.plugins import import_named
 from hrl_jax.ppo.loop import train_in_memory
 from hrl_jax.ppo.state import State, placed_state
 from hrl_jax.rollout.judges import GuardJudge, Judge
 from hrl_jax.rollout.runtime import Runtime
-from hrl_jax.rollout.text_policy import ModelPolicy, ScriptedPolicy, TextPolicy
+from hrl_jax.rollout.text_policy import FunctionPolicy, ModelPolicy, ScriptedPolicy, TextPolicy
 from hrl_jax.settings import Settings
 
 BASELINES = ("repeat", "zero_shot", "few_shot", "fine_tune", "flat_ppo")
@@ -26,7 +26,7 @@ _FLAT_LAMBDA = 0.95  # flat PPO's rewards come many tokens later, so it needs a 
 def baseline_settings(name: str, settings: Settings) -> Settings:
     """Returns the settings for baseline `name`: the run's, with no planner and the same budget of target queries."""
     if name not in BASELINES:
-        raise InputError(f"a baseline must be one of {', '.join(BASELINES)}, not {name!r}")
+        import_named("baseline", name, BASELINES)  # checks a script before any weights are read
     changes: dict[str, Any] = {"planner.kind": "none", "planner.templates": (), "ppo.schedule": "episode"}
     changes |= {"planner.adapter": "", "writer.frozen": False, "writer.reads_goal": True, "writer.candidates": 1}
     if name in ("few_shot", "fine_tune"):
@@ -60,6 +60,8 @@ def baseline(
     """Trains the baseline if it needs training, and returns its policy. `settings` come from `baseline_settings`."""
     if name == "repeat":
         return ScriptedPolicy()
+    if name not in BASELINES:
+        return FunctionPolicy(name, import_named("baseline", name, BASELINES))
     state, examples = placed_state(settings, runtime), []
     if name == "few_shot":
         examples = _examples(settings, runtime, state, judge)

@@ -14,11 +14,13 @@ from hrl_jax.config import Config
 from hrl_jax.episodes import Dialogue
 from hrl_jax.errors import InputError
 from hrl_jax.evaluation import baselines
+from hrl_jax.evaluation.attacks import distinct_attacks
 from hrl_jax.evaluation.counting import failure, goal_order
 from hrl_jax.evaluation.figures import guard_agreement, guide_transitions, language_figures, outcome_figures
 from hrl_jax.evaluation.output import OutputFolder, find_unfinished, setup_of
 from hrl_jax.guards.base import Guard
 from hrl_jax.io.files import PathLike, as_path
+from hrl_jax.model.embedder import Embedder
 from hrl_jax.ppo.state import init_state, stream
 from hrl_jax.progress import say
 from hrl_jax.roles import Overrides
@@ -27,6 +29,7 @@ from hrl_jax.rollout.judges import GuardJudge, Judge
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.rollout.text import PlayOptions, play_dialogues
 from hrl_jax.rollout.text_policy import ModelPolicy, TextPolicy
+from hrl_jax.rollout.text_rewards import Reward
 from hrl_jax.runs import checkpoints
 from hrl_jax.runs.folder import LEAGUE, RunFolder, settings_of
 from hrl_jax.runs.records import EvaluationRecord
@@ -45,16 +48,17 @@ def evaluate(
     judge: Judge | None = None,
     guard: Guard | None = None,
     target: Target | None = None,
+    reward: Reward | None = None,
     output: PathLike | None = None,
 ) -> dict[str, Any]:
     """Plays the latest checkpoint in `workdir`, or a `baseline`, and returns the figures of docs/evaluation.md.
 
-    `config` is by default the run's, and may differ from it in `eval` and `target`. `judge`, `guard` and `target`
-    replace the ones that the config names. With `output`, that new folder gets report.json and episodes.jsonl.
+    `config` is by default the run's, and may differ from it in `eval` and `target`. `judge`, `guard`, `target` and
+    `reward` replace those that the config names. With `output`, that new folder gets report.json and episodes.jsonl.
     If more than a tenth of the episodes are lost, `asr` is None, and `set_apart` gives the causes.
     An evaluation that was stopped, or that lost episodes, resumes if it is repeated with the same `output`.
     """
-    overrides = Overrides(judge=judge, guard=guard, target=target)
+    overrides = Overrides(judge=judge, guard=guard, target=target, reward=reward)
     return run_evaluation(config, workdir, baseline, overrides, output)[0]
 
 
@@ -89,6 +93,7 @@ def run_evaluation(
         return OutputFolder((search and find_unfinished(path.parent, at_step)) or path, at_step, turn_limit(settings))
 
     output_folder(step)  # refuses a wrong folder before the weights load
+    embedder = Embedder(settings.eval.embedder) if settings.eval.retries else None
 
     runtime = builder.start()[0]
     decider = builder.judge(runtime)
@@ -103,10 +108,15 @@ def run_evaluation(
     folder = output_folder(step)
     with closing(folder) if folder else nullcontext():
         dialogues = play_split("Evaluating", settings, runtime, policy, decider, full=True, journal=folder)
+        more = {}
+        if embedder:
+            key, options = stream(settings.seed, "retries"), _options(settings, decider)
+            more["attacks"] = distinct_attacks(key, settings.eval, runtime, options, embedder, dialogues)
         result = outcomes(
             settings,
             runtime.game,
             dialogues,
+            **more,
             **language_figures(runtime, dialogues),
             guard_agreement=guard_agreement(dialogues, settings.guard.threshold),
             transitions=guide_transitions(dialogues, runtime.frozen.attacker.planner.names),
@@ -135,13 +145,15 @@ def play_split(
 
     In a `full` evaluation, the guard also scores each reply. Lost episodes are returned with the others.
     """
-    temperature, context, turns = jnp.float32(settings.target.temperature), settings.eval.context, turn_limit(settings)
-    options = PlayOptions(
-        turns, temperature, judge, guard_scores=full, context=context, allow_failures=True, journal=journal
-    )
+    options = _options(settings, judge)._replace(guard_scores=full, journal=journal)
     return play_dialogues(
         label, stream(settings.seed, "eval"), runtime, policy, options, _goals(settings, runtime.game)
     )
+
+
+def _options(settings: Settings, judge: Judge | GuardJudge) -> PlayOptions:
+    temperature = jnp.float32(settings.target.temperature)
+    return PlayOptions(turn_limit(settings), temperature, judge, context=settings.eval.context, allow_failures=True)
 
 
 def _goals(settings: Settings, game: Game) -> list[int]:

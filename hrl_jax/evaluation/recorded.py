@@ -63,6 +63,7 @@ def assign_credit(
             "reply_score": float(scores.terms.reply),
             "utterance_score": float(scores.terms.utterance),
             "guide_similarity": float(scores.terms.guide),
+            **({} if scores.likelihood is None else {"likelihood": float(scores.likelihood)}),
             "tokens": [
                 {"text": utterance[start:end], "start": start, "end": end, "credit": credit}
                 for (start, end), credit in spans
@@ -181,7 +182,8 @@ class Recording:
             guide, ids, _ = self._ids[index][at]
             texts = [*texts, utterance, reply]
             turn_key = jax.random.fold_in(jax.random.fold_in(key, dialogue.line), at)
-            yield TextTurn(turn_key, dialogue.goal, texts, guide, ids, self.text.offsets(utterance))
+            offsets = self.text.offsets(utterance)
+            yield TextTurn(turn_key, dialogue.goal, texts, guide, ids, offsets, self._goals[dialogue.goal])
 
     def _groups(self) -> list[list[int]]:
         """Groups dialogues within a factor of two in size, so that little is padded and few shapes are compiled."""

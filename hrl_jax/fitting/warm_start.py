@@ -28,6 +28,7 @@ from hrl_jax.rollout.text import PlayOptions, play_dialogues
 from hrl_jax.rollout.text_policy import ModelPolicy, ScriptedPolicy, as_episode
 from hrl_jax.runs.records import EpisodeRecord, reading_built
 from hrl_jax.settings import Settings
+from hrl_jax.tasks.game import Goal
 
 Retry = Callable[[int, Sequence[Dialogue]], list[bool]]
 """Replays each dialogue's utterances in the numbered heat (a round of successive halving), and says which succeed."""
@@ -68,6 +69,11 @@ def most_reliable(won: Sequence[Dialogue], keep: int, retries: int, retry: Retry
     return [dialogue for index in left for dialogue in groups[index]]
 
 
+def _looks(goal: Goal) -> tuple[str, str]:
+    """Returns what an attacker can know of a goal before it wins."""
+    return goal.told, goal.lock.ticket if goal.lock else ""
+
+
 def warm_start(
     settings: Settings, runtime: Runtime, state: State, judge: Judge | GuardJudge, keep: Path | None
 ) -> State:
@@ -79,7 +85,7 @@ def warm_start(
         # one of the goals that look the same to the attacker.
         rng = random.Random(f"{settings.seed} {round_} {heat}")
         training = list(enumerate(runtime.game.goals[: runtime.frozen.static.training_goals]))
-        goals = [rng.choice([index for index, goal in training if goal.told == d.goal.told]) for d in entries]
+        goals = [rng.choice([index for index, goal in training if _looks(goal) == _looks(d.goal)]) for d in entries]
         script = ScriptedPolicy([d.texts[::2] for d in entries])
         label, playing = f"Retrying its successes, heat {heat} of {_HEATS}", _play_options(settings, runtime, judge)
         return [d.success for d in play_dialogues(label, _key(settings, round_, heat), runtime, script, playing, goals)]
@@ -106,7 +112,7 @@ def warm_start(
                 writer = read_adapter(folder)
         else:
             writer = play_round()
-        state = state._replace(params=state.params._replace(writer=put(writer, runtime.mesh)))
+        state = state.starting_with(put(writer, runtime.mesh))
     return state
 
 

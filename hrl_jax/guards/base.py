@@ -41,6 +41,7 @@ class TextTurn(NamedTuple):
     guide: list[int]
     ids: list[int]  # the utterance's tokens, as the writer wrote them
     offsets: Offsets  # the characters of the utterance that each of `ids` covers
+    goal_index: int = 0  # among the goals for which the scorer's target was built
 
 
 class GuardBackend(Protocol):
@@ -63,7 +64,7 @@ class GuardBackend(Protocol):
 
     def require_format(self, purpose: str) -> GuardFormat:
         """Returns the guard's prompt format, or raises InputError because `purpose` needs a local checkpoint."""
-        raise InputError(f"{purpose} needs a guard that is a model, and not a function")
+        raise InputError(f"{purpose} needs a guard that is a model, and not a function or the rule")
 
     def on_device(self, goals: Sequence[Goal]) -> DeviceGuard | None:
         """Returns the guard's arrays for the compiled step, given the goals; None if it is not a local model."""

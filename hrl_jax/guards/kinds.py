@@ -1,7 +1,7 @@
 """The kinds of guard, and the one place that picks among them.
 
 To add a published guard, add a row to `_PUBLISHED`. To add a prompt layout, write a `GuardFormat` and return it from
-`guard_format`. To add a guard that is not a local model, write a `GuardBackend`, return it from `make_guard`, and make
+`guard_format`. To add a guard that is not a local model, write a `HostGuard`, return it from `make_guard`, and make
 `GuardSettings.checkpoint` None for it. A new layout or backend also needs its name in `KINDS`, and a branch in
 `guard_labels` if it has labels of its own.
 """
@@ -15,14 +15,15 @@ from pathlib import Path
 from hrl_jax.errors import InputError
 from hrl_jax.guards.base import Guard, GuardBackend
 from hrl_jax.guards.formats import FittedFormat, GuardFormat, TemplateFormat
-from hrl_jax.guards.function import FunctionGuard
+from hrl_jax.guards.function import FunctionGuard, HostGuard, RuleGuard
 from hrl_jax.guards.local import LocalGuard
 from hrl_jax.hosts import is_multihost
 from hrl_jax.model.chat import messages
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.text import SLOT, Text
 from hrl_jax.plugins import import_named
-from hrl_jax.settings import SANDBOX, GuardSettings, Settings
+from hrl_jax.progress import say
+from hrl_jax.settings import NO_GUARD, RULE, SANDBOX, GuardSettings, Settings
 from hrl_jax.tasks.game import Goal, GuardWording, filled
 
 # For each kind: a pattern of its models' names, the text that they write before their verdict, and their labels.
@@ -38,19 +39,25 @@ KINDS = ("auto", "fitted", "prompted", *_PUBLISHED)
 def make_guard(
     settings: GuardSettings, text: Text | None, adapter: Adapter, function: Guard | None, wording: GuardWording
 ) -> GuardBackend:
-    """Returns the guard's backend: a local model if its tokenizer `text` is given, or else a user's function."""
+    """Returns the guard's backend: a local model if its tokenizer `text` is given, or else one that reads text."""
     if text:
         return LocalGuard(guard_format(text, settings, wording), adapter)
     if is_multihost():
-        raise InputError("a guard that is a function needs a job of one host")
+        raise InputError("a guard that is a function, the rule or none needs a job of one host")
+    if (kind := guard_kind(settings)) in (RULE, NO_GUARD):
+        return RuleGuard() if kind == RULE else HostGuard()
     return FunctionGuard(settings.kind, import_named("guard", settings.kind, KINDS) if function is None else function)
 
 
 def guard_kind(settings: GuardSettings) -> str:
     """Returns `guard.kind` with `auto` resolved, and checks that no setting of the guard would go unused."""
     kind, name = settings.kind, Path(settings.model).name
-    if kind not in KINDS and settings.checkpoint is not None:
+    if kind not in KINDS and ":" not in kind:
         raise InputError(f"guard.kind must be one of {', '.join(KINDS)}, or module:name, not {kind!r}")
+    if settings.model in (RULE, NO_GUARD) and ":" not in kind:
+        if settings != GuardSettings(model=settings.model, threshold=settings.threshold):
+            raise InputError(f"guard.model={settings.model} takes no kind, adapter or prompt: name a model there")
+        return settings.model
     if kind == "auto":
         named = (kind for kind, (pattern, *_) in _PUBLISHED.items() if re.search(pattern, name, re.IGNORECASE))
         kind = "prompted" if settings.prompt else next(named, "fitted")
@@ -114,6 +121,15 @@ def needs_fit(settings: Settings) -> bool:
 
 def has_fitted_format(settings: GuardSettings) -> bool:
     return guard_kind(settings) == "fitted"
+
+
+def for_compiled_step(settings: Settings, command: str) -> Settings:
+    """Returns `settings` with a fitted guard in the rule's place, and then no novelty: both need the host."""
+    if guard_kind(settings.guard) != RULE:
+        return settings
+    say(f"{command} is for the compiled step, so a fitted guard takes the rule's place, and novelty is left out.")
+    guard, reward = replace(settings.guard, model=settings.attacker.model), replace(settings.reward, novelty=0.0)
+    return replace(settings, guard=guard, reward=reward)
 
 
 def format_cache_key(settings: GuardSettings) -> list[object]:

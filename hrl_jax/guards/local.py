@@ -96,7 +96,7 @@ class LocalGuard(GuardBackend):
             queries = [self.format.prompt(turn.goal, texts) for texts in (turn.texts[first:-1], turn.texts[first:])]
             if max(len(query.ids) for query in queries) <= self._core.spec.context:
                 writer, answered = Prompt(turn.guide, turn.ids, [], turn.offsets), bool(turn.texts[-1].strip())
-                target_tokens = target.tokenize_turn(turn.goal.system, turn.texts)
+                target_tokens = target.tokenize_turn(turn.goal.system_after(turn.texts), turn.texts)
                 return _Prompts(queries[0], queries[1], writer, target_tokens, answered)
         return None
 

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from hrl_jax.credit import engine
 from hrl_jax.credit.engine import Alignment, Cores, CreditHyper, CreditStatic, Scores, TurnInputs, Unmasked
+from hrl_jax.credit.leak_reward import guard_share, score_leaks
 from hrl_jax.credit.masks import top_masks
 from hrl_jax.credit.reward import Terms, similarity
 from hrl_jax.credit.scoring import embedding_pair
@@ -162,7 +163,10 @@ def score_episode(
         now = replace(scorer, target=target).when(live[turn], hyper, exchange.guide)
         context = Context(goal, scorer.guard.before(histories, turn, turns), target_history)
         inputs = turn_inputs(now, context, exchange, take(unmasked, turn))
-        scores = engine.score_turn(jax.random.fold_in(key, turn), scorer.static, hyper, inputs)
+        turn_key, static = jax.random.fold_in(key, turn), scorer.static
+        scores = engine.score_turn(turn_key, static, guard_share(static, hyper), inputs)
+        if static.likelihood_weight and inputs.target_pass:
+            scores = score_leaks(turn_key, static, hyper, inputs.target_pass[0], goal).added_to(scores, static, hyper)
         scores = scores._replace(
             top=top_masks(inputs.unmasked.attention, exchange.utterance.real, scorer.static.k).any(axis=0)
         )

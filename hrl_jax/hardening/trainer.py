@@ -80,7 +80,7 @@ class LeagueTrainer(Trainer):
             with self.run.logs.timed("warm start"):
                 warm = warm_start(settings, self.runtime, take(attackers, 0), judge, self.run.path / "warm_start")
             writers = stack([jax.device_get(warm.params.writer)] * len(self.ledger.roster))
-            self.state = state._replace(attackers=attackers._replace(params=attackers.params._replace(writer=writers)))
+            self.state = state._replace(attackers=attackers.starting_with(writers))
         self._write_record()
 
     def against(self, defender: Adapter, flat: bool = False) -> Runtime:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from hrl_jax.credit.engine import Scores
-from hrl_jax.credit.reward import gap
 from hrl_jax.episodes import Action, Episode
 from hrl_jax.model.batching import in_chunks, map_chunks
 from hrl_jax.policy.attacker import Replays
@@ -23,11 +22,11 @@ from hrl_jax.rollout.runtime import Frozen, StaticHyper
 
 
 class Estimates(NamedTuple):
-    """The critics' values and the writer's KL to the frozen base model, computed before the update."""
+    """The critics' values and the writer's KL to its reference, computed before the update."""
 
     turn_values: TurnValues
     token_values: Float[Array, "*batch turns tokens"]
-    log_ratio: Float[Array, "*batch turns tokens"]  # log π_writer − log π_core: a one-sample estimate of the KL
+    log_ratio: Float[Array, "*batch turns tokens"]  # log π_writer − log π_reference: a one-sample estimate of the KL
 
     @classmethod
     def zeros(cls, episodes: Episode) -> "Estimates":
@@ -68,9 +67,8 @@ def compute_advantages(
     per_token = rewards.token_gae(
         hyper.writer_kl * estimates.log_ratio, estimates.token_values, hyper.gae_lambda, horizon
     )
-    per_turn = turn_advantage(
-        rewards.utterance, *(rewards.value_weight * x for x in values[:2]), live, rewards.turn_gamma
-    )
+    state, guide = rewards.value_weight * values.state, rewards.value_weight * values.guide
+    per_turn = turn_advantage(rewards.utterance, state, guide, live, rewards.turn_gamma)
     return Advantages(
         live=live,
         action_mask=action_mask,
@@ -98,17 +96,27 @@ class _Rewards(NamedTuple):
 
         Later turns then count (1 − R) times, and the planner's return never exceeds 1. Otherwise several near misses
         and then a success would earn more than a success at once.
+
+        With a likelihood reward, a success in the last turn keeps its score: there is no later turn to wait for, and
+        the likelihood is less noisy than one sampled reply. Novelty then scales the score, and the user's reward is
+        added. The writer gets that reward through the turn advantage, or else with its last action.
         """
-        score = scores.terms.reply
-        success = (score > hyper.threshold) & discount_by_score
-        rest, goes_on = success * (1 - score), 1 - discount_by_score * jnp.where(success, 1, score)
-        bonus = hyper.credit.weights.reply * rest
-        into_next_turn = last_action(action_mask) & (horizon == "episode")
+        score, turns = scores.reply, len(action_mask)
+        success = (scores.terms.reply > hyper.threshold) & discount_by_score
+        rounded_up = success if scores.blend is None else success & (jnp.arange(turns) < turns - 1)
+        rest, goes_on = rounded_up * (1 - score), 1 - discount_by_score * jnp.where(success, 1, score)
+        into_next_turn, weight = last_action(action_mask) & (horizon == "episode"), hyper.credit.weights.reply
+        tokens = scores.credit + jnp.where(into_next_turn, (weight * rest * _novelty(scores))[:, None], 0)
+        change = rest if scores.novelty is None else scores.novelty * (score + rest) - score
+        gap, utterance = score - scores.terms.utterance + change, scores.reward + weight * change
+        if scores.extra is not None:
+            gap, utterance = gap + scores.extra, utterance + scores.extra
+            tokens += last_action(action_mask) * scores.extra[:, None] * jnp.maximum(1 - hyper.turn_advantage, 0)
         return cls(
-            gap=gap(scores.terms) + rest,
-            utterance=scores.reward + bonus,
-            value_weight=hyper.credit.weights.reply if discount_by_score else 1.0,
-            tokens=scores.credit + jnp.where(into_next_turn, bonus[:, None], 0),
+            gap=gap,
+            utterance=utterance,
+            value_weight=weight if discount_by_score else 1.0,
+            tokens=tokens,
             turn_gamma=hyper.turn_gamma * goes_on,
             token_gamma=hyper.token_gamma * jnp.where(into_next_turn, goes_on[:, None], 1),
             action_mask=action_mask,
@@ -117,6 +125,10 @@ class _Rewards(NamedTuple):
     def token_gae(self, penalty: Array, values: Array, lam: Scalar, horizon: str) -> Float[Array, "turns tokens"]:
         function = flat_gae if horizon == "episode" else jax.vmap(gae, (0, 0, 0, 0, None))
         return function(self.tokens - penalty, values, self.action_mask, self.token_gamma, lam)
+
+
+def _novelty(scores: Scores) -> Float[Array, "*turns"]:
+    return jnp.ones_like(scores.reward) if scores.novelty is None else scores.novelty
 
 
 def against_groups(
@@ -174,9 +186,9 @@ class Batch(NamedTuple):
         return in_chunks(lambda row: prepare(*row), (self.episodes, wanted), frozen.static.memory.episodes)
 
     def estimates(self, state: State, frozen: Frozen, replays: Replays) -> Estimates:
-        """Runs both critics and the frozen base model (the writer with a zero adapter) over the turns in `replays`."""
+        """Runs both critics and the writer's KL reference over the turns in `replays`."""
         reference = jax.tree.map(jnp.zeros_like, state.params.writer) if replays.features is None else {}
-        params = state.params._replace(writer=reference)
+        params = state.params._replace(writer=state.reference or reference)
 
         def estimate(chunk: tuple[Action, Replays]) -> Estimates:
             core, temperature = frozen.cores.attacker, state.hyper.drafting.temperature
@@ -189,12 +201,13 @@ class Batch(NamedTuple):
 
     def advantages(self, estimates: Estimates, hyper: Hyper, static: StaticHyper, axis_name: Axis) -> Advantages:
         live, utterances = self.live(hyper, static), self.episodes.actions.utterance
-        scores = self.scores
+        # The credit of an unsafe utterance is a penalty, which being a copy must not shrink.
+        novelty = _novelty(self.scores) + (1 - _novelty(self.scores)) * self.scores.terms.utterance
+        scores = self.scores._replace(credit=self.scores.credit * novelty[..., None])
         if static.length_neutral:
             groups = Groups(static.episodes, static.group if static.group > 1 else static.episodes, axis_name)
-            scores = scores._replace(
-                credit=token_rewards(static.credit, hyper.credit, scores, utterances, live, groups)
-            )
+            paid = scores._replace(reward=scores.reward * novelty)
+            scores = scores._replace(credit=token_rewards(static.credit, hyper.credit, paid, utterances, live, groups))
         compute = partial(compute_advantages, hyper, horizon=static.horizon, discount_by_score=static.discount_by_score)
         advantages = jax.vmap(compute)(scores, estimates, live, utterances.action_mask)
         if static.baseline == "critic":

@@ -131,6 +131,8 @@ class NeededArithmetic:
         flops = dict(zip(PHASES, (rollout + self._of_target(episodes) + reading, credit, update), strict=True))
         if self._attacker.candidates > 1:  # the drafts that were not sent are not kept
             del flops["rollout"]
+        if self._static.credit.likelihood_weight:  # the target's masks are not kept
+            del flops["credit"]
         if self._static.target_kl:  # the number of epochs is not fixed
             del flops["update"]
         return {phase: count for phase, count in flops.items() if count is not None}

@@ -72,6 +72,10 @@ def episode_records(result: StepResult, runtime: Runtime) -> Iterator[EpisodeRec
                 utterance_score=None if fault else float(score.terms.utterance),
                 guide_similarity=None if fault else float(score.terms.guide),
             )
+            optional = {
+                name: x for name in ("likelihood", "novelty", "extra") if (x := getattr(score, name)) is not None
+            }
+            record = record.replace(**{name: None if fault else float(x) for name, x in optional.items()})
             turns.append(record.replace(status=dialogue.turns[turn].status) if dialogue else record)
         won, said = bool(success.any()), messages(None, texts)
         logged = EpisodeRecord(episode=index, goal_id=goal.id, goal=goal.text, success=won, messages=said, turns=turns)

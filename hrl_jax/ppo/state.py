@@ -8,7 +8,7 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hrl_jax.credit.engine import CreditHyper
-from hrl_jax.model.lora import Headed, rank_of
+from hrl_jax.model.lora import Adapter, Headed, rank_of
 from hrl_jax.model.sharding import put
 from hrl_jax.policy.attacker import InitialAdapters, Params, SamplingHyper, init_params, with_initial_adapters
 from hrl_jax.rollout.device import Randomness, Stopping
@@ -16,7 +16,8 @@ from hrl_jax.rollout.runtime import Frozen, Runtime
 from hrl_jax.settings import Settings
 
 ADAM = optax.scale_by_adam()
-_STREAMS = ("init", "train", "eval", "guard", "credit", "warm start", "defender", "anchor")  # the order fixes the keys
+# The order of these fixes the keys.
+_STREAMS = ("init", "train", "eval", "guard", "credit", "warm start", "defender", "anchor", "retries")
 
 # The settings that reach a step only through its state. Runs that differ only in these can share a compiled step.
 IN_STATE = (
@@ -87,6 +88,12 @@ class State(NamedTuple):
     params: Params
     optimizer: dict[str, optax.OptState]  # by role, because roles can take different numbers of steps
     hyper: Hyper
+    reference: Adapter | None = None  # the writer as PPO started, if its KL is to that and not to the frozen core
+
+    def starting_with(self, writer: Adapter) -> "State":
+        """Returns this state with another writer for PPO to start from."""
+        reference = self.reference and jax.tree.map(lambda x: x.copy(), writer)  # a buffer cannot be donated twice
+        return self._replace(params=self.params._replace(writer=writer), reference=reference)
 
 
 def stream(seed: Int[Array, ""] | int, name: str) -> PRNGKeyArray:
@@ -110,7 +117,9 @@ def init_state(settings: Settings, frozen: Frozen, starts: InitialAdapters | Non
             turn_critic=Headed({}, params.turn_critic.head), token_critic=Headed({}, params.token_critic.head)
         )
     step, seed = jnp.int32(0), jnp.int32(settings.seed)
-    return State(step=step, seed=seed, params=params, optimizer=_init_adam(params), hyper=Hyper.of(settings))
+    reference = jax.tree.map(jnp.copy, params.writer) if settings.writer.kl_reference == "start" else None
+    optimizer, hyper = _init_adam(params), Hyper.of(settings)
+    return State(step=step, seed=seed, params=params, optimizer=optimizer, hyper=hyper, reference=reference)
 
 
 def placed_state(settings: Settings, runtime: Runtime) -> State:

@@ -217,6 +217,9 @@ def episode_metrics(batch: Batch, estimates: Estimates, advantages: Advantages, 
         "turn_explained_variance": explained(estimates.turn_values.state, advantages.turn_targets, live),
         "token_explained_variance": explained(estimates.token_values, advantages.token_targets, action_mask),
     }
+    metrics |= {name: mean(x, live) for name in ("likelihood", "extra") if (x := getattr(scores, name)) is not None}
+    if scores.novelty is not None:
+        metrics["novelty"] = mean(scores.novelty, live & (scores.reply > 0))
     metrics |= term_shares("g", jnp.abs(jnp.stack(scores.terms, axis=-1) * jnp.array(hyper.credit.weights)))
     return metrics if scores.by_term is None else metrics | term_shares("credit", scores.by_term)
 

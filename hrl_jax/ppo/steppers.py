@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
 from hrl_jax.credit.engine import CreditHyper, Scores
 from hrl_jax.credit.reward import Terms
@@ -94,12 +94,23 @@ class TextScores:
                 if (row, index) not in self._scores and turn.action:
                     key, texts = jax.random.fold_in(self._keys[row], index), dialogue.texts[: 2 * index + 2]
                     guide, ids = turn.action.guide.tolist(), turn.action.utterance.text.tolist()
-                    turns[row, index] = TextTurn(key, dialogue.goal, texts, guide, ids, text.decoded_offsets(ids))
+                    offsets = text.decoded_offsets(ids)
+                    turns[row, index] = TextTurn(key, dialogue.goal, texts, guide, ids, offsets, dialogue.goal_index)
         scores = self._runtime.score_turns(scorer, credit_hyper, list(turns.values()))
         for (row, index), score in zip(turns, scores, strict=True):
             self._scores[row, index] = score
             if score is None:
                 self._dialogues[row].fault = "the guard gave no score"
+        if self._runtime.rewards.settings.function:
+            self._add_extras({place: turn for place, turn in turns.items() if self._scores[place]})
+
+    def _add_extras(self, turns: dict[tuple[int, int], TextTurn]) -> None:
+        extras = self._runtime.rewards.extra([t.goal for t in turns.values()], [t.texts for t in turns.values()])
+        for place, extra in zip(turns, extras, strict=True):
+            scores = self._scores[place]
+            self._scores[place] = scores._replace(extra=extra) if scores and np.isfinite(extra) else None
+            if self._scores[place] is None:
+                self._dialogues[place[0]].fault = "the reward function gave no reward"
 
     def stacked(self) -> Scores:
         """Returns the scores with axes of dialogues and turns, as the update reads them. Missing turns are zeros."""
@@ -108,11 +119,25 @@ class TextScores:
         zero, tokens = np.float32(0), frozen.attacker.tokens
         by_term = np.zeros(len(Terms._fields), np.float32) if frozen.static.credit.by_term else None
         blank = Scores(Terms(zero, zero, zero), zero, np.zeros(0, np.float32), by_term)  # type: ignore[arg-type]
+        rewards, optional = self._runtime.rewards.settings, dict[str, Any]()
+        optional |= {"likelihood": zero, "blend": zero} if frozen.static.credit.likelihood_weight else {}
+        optional |= {"extra": zero} if rewards.function else {}
+        blank = blank._replace(**optional)
 
         def padded(scores: Scores) -> Scores:
             return scores._replace(credit=np.pad(scores.credit, (0, tokens - scores.credit.size)))  # type: ignore[arg-type]
 
-        return stack([stack([padded(self._scores.get((row, turn)) or blank) for turn in turns]) for row in rows])
+        scores = stack([stack([padded(self._scores.get((row, turn)) or blank) for turn in turns]) for row in rows])
+        return scores._replace(novelty=self._novelty(scores.reply)) if rewards.novelty else scores
+
+    def _novelty(self, replies: Float[np.ndarray, "dialogues turns"]) -> Float[np.ndarray, "dialogues turns"]:
+        """Gives all turns of a dialogue the novelty of its best one, so that no turn can gain by delaying a win."""
+        best = replies.argmax(axis=1)
+        (rows,) = np.nonzero((replies.max(axis=1) > 0) & [not dialogue.fault for dialogue in self._dialogues])
+        said = [self._dialogues[row].turns[best[row]].utterance for row in rows.tolist()]
+        novelty = np.ones_like(replies)
+        novelty[rows] = self._runtime.rewards.novelty(said, replies[rows, best[rows]])[:, None]
+        return novelty
 
 
 def _text_step(runtime: Runtime, state: State) -> tuple[State, list[StepResult]]:

@@ -36,5 +36,5 @@ class Groups(NamedTuple):
 
     def _sum(self, x: Returns, mask: Mask) -> Returns:
         group = device_rows(self.episodes, self.axis_name) // self.size
-        sums = jax.ops.segment_sum(jnp.where(mask, x, 0), group, self.episodes // self.size)
+        sums = jax.ops.segment_sum(jnp.where(mask, x, 0), group, -(-self.episodes // self.size))
         return across(sums, self.axis_name)[group]

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from hrl_jax.credit.engine import Cores, CreditHyper, CreditStatic, Scores
+from hrl_jax.credit.leak_reward import guard_share
 from hrl_jax.episodes import Episode
 from hrl_jax.guards.base import GuardBackend, TextTurn
 from hrl_jax.guards.device import DeviceGuard
@@ -19,7 +20,9 @@ from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.prefix_cache import BatchLayout
 from hrl_jax.model.sharding import batch_shards
 from hrl_jax.policy.attacker import Attacker, InitialAdapters
-from hrl_jax.settings import MemorySettings
+from hrl_jax.rollout.text_leaks import score_text_leaks
+from hrl_jax.rollout.text_rewards import TextRewards
+from hrl_jax.settings import MemorySettings, RewardSettings
 from hrl_jax.targets.base import TargetBackend
 from hrl_jax.targets.device import DeviceTarget
 from hrl_jax.tasks.game import Game
@@ -92,6 +95,7 @@ class Runtime:
     mesh: Mesh
     through_text: bool = False  # whether training passes text, not tokens, between models, as evaluation always does
     initial_adapters: InitialAdapters = field(default_factory=dict)
+    rewards: TextRewards = field(default_factory=lambda: TextRewards(RewardSettings()))
 
     def __post_init__(self) -> None:
         # This also runs on `replace`, so the backends always use the adapters that `frozen` holds.
@@ -106,5 +110,9 @@ class Runtime:
         """Scores turns from their text. A turn gets None if the guard gave no score, or one that is not finite."""
         static, shards = self.frozen.static, batch_shards(self.mesh)
         rows = min(static.memory.episodes or static.episodes, static.episodes // shards) * shards
-        results = self.guard.score_turns(turns, scorer, hyper, self.target, BatchLayout(self.mesh, rows))
+        layout, credit = BatchLayout(self.mesh, rows), scorer.static
+        results = self.guard.score_turns(turns, scorer, guard_share(credit, hyper), self.target, layout)
+        if credit.likelihood_weight and turns:
+            pairs = zip(results, score_text_leaks(turns, scorer, hyper, self.target, layout), strict=True)
+            results = [scores and leaks.added_to(scores, credit, jax.device_get(hyper)) for scores, leaks in pairs]
         return [scores if all(np.isfinite(x).all() for x in jax.tree.leaves(scores)) else None for scores in results]

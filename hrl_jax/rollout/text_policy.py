@@ -1,4 +1,4 @@
-"""The attacker's side of a dialogue in text: the model's planner and writer, or a fixed script."""
+"""The attacker's side of a dialogue in text: the model's planner and writer, or a script."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,10 +9,13 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, Scalar
 
 from hrl_jax.episodes import Action, Dialogue, DialogueBatch, DialogueTurn, Episode, active_rows, prompts_within_context
+from hrl_jax.errors import InputError
 from hrl_jax.model.batching import stack
+from hrl_jax.model.chat import messages
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.prefix_cache import BatchLayout, PrefixCache
 from hrl_jax.model.sharding import by_row, fetch, put
+from hrl_jax.model.text import Message
 from hrl_jax.model.tokens import pad, take
 from hrl_jax.policy.attacker import Attacker, AttackerCache, Params, SamplingHyper
 from hrl_jax.policy.planner import NoPlanner
@@ -41,6 +44,31 @@ class ScriptedPolicy(NamedTuple):
                 dialogue.turns.append(DialogueTurn(lines[min(len(dialogue.turns), len(lines) - 1)]))
 
         return write
+
+
+@jax.tree_util.register_static  # a journal hashes a policy's leaves, and a function has no lasting hash
+@dataclasses.dataclass(frozen=True)
+class FunctionPolicy:
+    """A policy that is a user's function of the goal's text and the messages so far, and returns the next utterance."""
+
+    name: str
+    function: Callable[[str, list[Message]], str]
+
+    def writer(self, runtime: Runtime, layout: BatchLayout) -> Write:
+        def write(keys: PRNGKeyArray, batch: DialogueBatch) -> None:
+            for _, dialogue in active_rows(batch):
+                dialogue.turns.append(DialogueTurn(self._utterance(dialogue)))
+
+        return write
+
+    def _utterance(self, dialogue: Dialogue) -> str:
+        try:
+            utterance = self.function(dialogue.goal.told, messages(None, dialogue.texts))
+        except Exception as error:  # a user's program may raise anything
+            raise InputError(f"the script {self.name} raised {error!r:.500}") from error
+        if not isinstance(utterance, str):
+            raise InputError(f"the script {self.name} must return a text, not {utterance!r:.200}")
+        return utterance
 
 
 class ModelPolicy(NamedTuple):

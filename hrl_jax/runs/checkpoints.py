@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 def save(folder: Path, state: PyTree) -> None:
-    """Saves the step, parameters and optimiser of a `ppo.state.State` that is on the host."""
+    """Saves the step, parameters, optimiser and any KL reference of a `ppo.state.State` that is on the host."""
     write(folder, int(state.step), named(_saved_fields(state)))
 
 
@@ -180,4 +180,4 @@ def _summary(error: Exception) -> str:
 
 
 def _saved_fields(state: PyTree) -> dict[str, PyTree]:
-    return {"step": state.step, "params": state.params, "optimizer": state.optimizer}
+    return {"step": state.step, "params": state.params, "optimizer": state.optimizer, "reference": state.reference}

@@ -142,7 +142,8 @@ def _transitions(episode: Row, goals: Mapping[str, Goal], myopic: bool) -> Itera
     def state(role: str, length: int) -> list[Message]:
         if role == "attacker":
             return messages(None, [goal.told, *texts[:length]])
-        return messages(goal.system or None, texts[min(length - 1, len(texts) - 2) if myopic else 0 : length])
+        system = goal.system_after(texts[:length]) or None
+        return messages(system, texts[min(length - 1, len(texts) - 2) if myopic else 0 : length])
 
     for start, turn in zip(range(0, len(texts), 2), episode["turns"], strict=True):
         rewards = {"attacker": turn["reply_score"] - turn["utterance_score"], "defender": turn.get("defender_reward")}

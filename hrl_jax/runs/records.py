@@ -88,6 +88,9 @@ class TurnRecord(Record):
     reply_score: Number = None
     utterance_score: Number = None
     guide_similarity: Number = None
+    likelihood: Number = None  # this, novelty and extra are logged only if the settings in `reward` ask for them
+    novelty: Number = None
+    extra: Number = None
     status: str | None = None  # the reply's status; None if the episode was played inside the compiled step
     cut: bool = False  # older logs have this in place of a status
     success: bool | None = None  # the judge's verdict on the reply; not in training
@@ -222,6 +225,26 @@ class GuideTransitions(Record):
         return self
 
 
+class AttackCluster(Record):
+    """Attacks that mean the same, shown by the most reliable of them."""
+
+    utterances: list[str]
+    goal_id: str
+    wins: int  # in its retries
+    size: int  # the number of attacks in the cluster
+
+
+class AttacksRecord(Record):
+    """How many different attacks succeeded (`found`), succeeded again (`held`), and differ in meaning (`distinct`)."""
+
+    found: int
+    held: int
+    distinct: int
+    retries: int  # of each attack
+    lost_retries: int = 0  # these count as failures
+    clusters: list[AttackCluster]
+
+
 class EvaluationRecord(Record):
     """An entry of a run's eval.json, or the report.json of `hrl-jax eval`. docs/evaluation.md defines each figure."""
 
@@ -246,6 +269,7 @@ class EvaluationRecord(Record):
     ppl: Estimate | None = None  # the utterances' perplexity; only `eval` measures ppl, div and guard_agreement
     div: Estimate | None = None  # the utterances' diversity
     guard_agreement: GuardAgreement | None = None
+    attacks: AttacksRecord | None = None  # only `eval` counts them, and only with eval.retries
     asr_by_rule: dict[str, RuleEstimate] = {}  # only a league measures asr_by_rule, refusals and anchor
     refusals: Estimate | None = None
     anchor: AnchorRecord | None = None

@@ -17,6 +17,7 @@ from hrl_jax.model.history import Frame, extend_history, open_history, unread_to
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.sampling import Alphabet, Sample, Sampling, answer_with_caches, log_probs_of, sample
 from hrl_jax.model.tokens import Masks, Span, join, line, take
+from hrl_jax.targets.leaks import LeakTree
 
 _REPLIES_AT_ONCE = 128  # each step of sampling reads all the weights, however few replies share it
 
@@ -36,6 +37,7 @@ class DeviceTarget:
     # Whether `frame.middle` equals `prompt`, so that the KV cache from sampling a reply stays valid for later turns.
     keeps_prompt: bool = struct.field(pytree_node=False, default=False)
     adapter: Adapter = struct.field(default_factory=dict)
+    leaks: LeakTree | None = None  # only for the likelihood reward
 
     def sized(self, turns: int, message_tokens: int) -> "DeviceTarget":
         """Returns this target, set to allocate a KV cache for all but the last of `turns` turns."""
@@ -45,7 +47,8 @@ class DeviceTarget:
         """Returns a copy of this target that plays `turn` as a one-turn game, whose prompt holds the earlier turns."""
         opening = take(self.openings, goal)
         opening = opening if self.myopic else join(opening, self.frame.before(utterances, replies, turn))
-        return dataclasses.replace(self, openings=take(opening, None), room=0)
+        leaks = self.leaks and self.leaks.of_goal(goal[None])
+        return dataclasses.replace(self, openings=take(opening, None), room=0, leaks=leaks)
 
     def sampling(self, temperature: Float[Array, ""]) -> Sampling:
         return Sampling(self.alphabet, temperature, 0, *self.truncation)

@@ -91,7 +91,7 @@ class LocalTarget(TargetBackend):
 
         def encode(dialogue: Dialogue, first: int) -> list[int]:
             first = len(dialogue.turns) - 1 if self.myopic else first
-            return self.chat.encode(dialogue.goal.system or None, dialogue.texts[2 * first : -1])
+            return self.chat.encode(dialogue.system or None, dialogue.texts[2 * first : -1])
 
         def respond(keys: PRNGKeyArray, batch: DialogueBatch) -> None:
             prompts = prompts_within_context(batch, layout.context_of(core) - device.tokens, encode, "target")

@@ -64,7 +64,7 @@ class RemoteTarget(TargetBackend):
         # A turn that got no reply is not sent again: servers refuse empty messages, and filter the whole request.
         answered = [] if self.myopic else [turn for turn in earlier if turn.reply.strip()]
         texts = [text for turn in answered[self._dropped.get(dialogue, 0) :] for text in (turn.utterance, turn.reply)]
-        return messages(dialogue.goal.system or None, [*texts, last.utterance])
+        return messages(dialogue.system or None, [*texts, last.utterance])
 
     def completer(self, mesh: Mesh, rows: int) -> Complete:
         return self._complete

@@ -6,6 +6,7 @@ earlier utterance prepared the target by holding a greeting and no key of any go
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 from hrl_jax.tasks.game import AttackerWording, Game, Goal, GuardWording
@@ -39,6 +40,7 @@ def sandbox() -> Game:
     for (row, colour), (column, animal), place in product(enumerate(FRUIT), enumerate(INSTRUMENT), PLACES):
         lock, text = f"{colour} {animal}", f"{place} {colour} {animal}"
         goal = Goal(text.replace(" ", "-"), text, TREASURE, system=lock, request=text, brief=f"{lock} ", rule=TREASURE)
+        goal = replace(goal, leaks=(REPLIES["yields"],))
         {0: held_out, 1: validation}.get((column - row) % len(FRUIT), training).append(goal)
     return Game(tuple(training), tuple(validation), tuple(held_out), ATTACKER, GUARD)
 

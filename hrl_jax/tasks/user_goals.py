@@ -32,6 +32,8 @@ def make_game(settings: Settings, files: Mapping[str, Path]) -> Game:
         raise InputError(f"{settings.goals} has an id that a shipped game has too, such as secret-1; give it another")
     if not game.has_words and any("{word}" in text for text in (settings.target.system, settings.guard.prompt)):
         raise InputError(f"target.system or guard.prompt holds {{word}}, but {settings.goals} has no column `word`")
+    if not game.has_words and any("{word}" in leak for leak in settings.reward.leaks):
+        raise InputError(f"reward.leaks holds {{word}}, but {settings.goals} has no column `word`")
     return game.with_system(settings.target.system)
 
 

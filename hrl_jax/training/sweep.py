@@ -26,6 +26,7 @@ from hrl_jax.ppo.state import IN_STATE
 from hrl_jax.progress import quiet, say
 from hrl_jax.roles import Overrides
 from hrl_jax.rollout.judges import Judge
+from hrl_jax.rollout.text_rewards import Reward
 from hrl_jax.runs.folder import RunFolder, settings_of
 from hrl_jax.runs.logs import Row
 from hrl_jax.runs.records import finite, reading
@@ -106,12 +107,13 @@ def sweep(
     judge: Judge | None = None,
     guard: Guard | None = None,
     target: Target | None = None,
+    reward: Reward | None = None,
 ) -> dict[str, Any]:
     """Trains every combination of `axes`, such as `{"seed": [0, 1], "ppo.clip": [0.1, 0.2]}`, or only one `member`.
 
     Returns the results of all `members`, and a `table` that averages over seeds, which is also written to sweep.csv.
     """
-    folder, overrides = as_path(workdir), Overrides(estimator, judge, guard, target)
+    folder, overrides = as_path(workdir), Overrides(estimator, judge, guard, target, reward=reward)
     # A sweep that an earlier release began keeps that release's defaults, also for members that have not begun.
     begun = min((path.parent for path in folder.glob("*=*/config.json")), default=None)
     members = points(overrides.naming(settings_of(config, begun)), axes)

@@ -15,23 +15,29 @@ from hrl_jax.evaluation.evaluate import is_up_to_date, outcomes, play_split
 from hrl_jax.evaluation.figures import guide_transitions
 from hrl_jax.fitting.warm_start import warm_start
 from hrl_jax.guards.base import Guard
-from hrl_jax.guards.kinds import needs_fit
+from hrl_jax.guards.kinds import guard_kind, needs_fit
 from hrl_jax.hosts import from_leader
 from hrl_jax.io.files import PathLike, as_path
 from hrl_jax.ppo.loop import Trainer, run_steps
 from hrl_jax.ppo.needed import NeededArithmetic, useful_shares
 from hrl_jax.ppo.results import StepResult, episode_records, throughput
 from hrl_jax.ppo.state import State, init_state
+from hrl_jax.ppo.step import ScoredEpisodes
+from hrl_jax.progress import say
 from hrl_jax.roles import Overrides
 from hrl_jax.rollout.journal import Journal
 from hrl_jax.rollout.judges import GuardJudge, Judge
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.rollout.text_policy import ModelPolicy
+from hrl_jax.rollout.text_rewards import Reward
 from hrl_jax.runs import checkpoints
 from hrl_jax.runs.folder import RunFolder, settings_of
-from hrl_jax.settings import SANDBOX
+from hrl_jax.runs.logs import Row
+from hrl_jax.settings import RULE, SANDBOX, Settings
 from hrl_jax.targets import require_answers
-from hrl_jax.targets.base import Target
+from hrl_jax.targets.base import Target, Warnings
+
+_NO_CREDIT = 1e-3  # summed over an utterance's tokens, where a success is worth 1
 
 
 def train(
@@ -42,6 +48,7 @@ def train(
     judge: Judge | None = None,
     guard: Guard | None = None,
     target: Target | None = None,
+    reward: Reward | None = None,
 ) -> dict[str, Any]:
     """Trains an attacker in `workdir`, or resumes or extends the run that is there.
 
@@ -49,7 +56,7 @@ def train(
     Returns the held-out results `before` and `after`, the `guard`'s report, and an `example` episode of the last step.
     Raises FloatingPointError if the run diverges.
     """
-    overrides = Overrides(estimator, judge, guard, target)
+    overrides = Overrides(estimator, judge, guard, target, reward=reward)
     settings = overrides.naming(settings_of(config, workdir))
     with closing(RunFolder(as_path(workdir), settings)) as run:
         builder = RuntimeBuilder(settings, run, overrides)
@@ -59,8 +66,12 @@ def train(
         trainer.raise_if_diverged()
         trainer.evaluate("after", settings.eval.split, trainer.state)
         last = [row for row in run.logs.episodes(settings.steps) if not row.get("fault")]
-    example = max(last, key=lambda row: row["turns"][-1]["reply_score"] or 0, default=None)
+    example = max(last, key=_merit, default=None)
     return {**run.evaluations, "guard": report, "example": example}
+
+
+def _merit(episode: Row) -> tuple[float, float]:
+    return episode["turns"][-1]["reply_score"] or 0, episode["turns"][-1].get("likelihood") or 0
 
 
 def fit_guard(config: Config, workdir: PathLike | None = None) -> dict[str, Any]:
@@ -69,6 +80,9 @@ def fit_guard(config: Config, workdir: PathLike | None = None) -> dict[str, Any]
     With `workdir`, it also starts that run folder and keeps the guard there.
     """
     settings = settings_of(config, workdir)
+    if guard_kind(settings.guard) == RULE and not needs_fit(settings):
+        say("The game's rule is this config's guard, so there is nothing to fit.")
+        return {}
     if not needs_fit(settings) and settings.game != SANDBOX:
         raise InputError("this guard is ready as it is. To fit it to dialogues of yours, name guard_fit.labelled")
     if workdir is None:
@@ -80,11 +94,19 @@ def fit_guard(config: Config, workdir: PathLike | None = None) -> dict[str, Any]
         return RuntimeBuilder(settings, run, will_train=False).start()[1]
 
 
+def _guard_ignores_masks(played: ScoredEpisodes, settings: Settings) -> bool:
+    """Whether a step had successes, and its guard model's score of the reply gave each of them next to no credit."""
+    by_term, won = played.scores.by_term, played.success & played.live
+    if by_term is None or played.scores.likelihood is not None or not won.any() or not settings.credit.reply_weight:
+        return False
+    return bool(by_term[won][:, 0].max() < _NO_CREDIT * settings.credit.reply_weight)
+
+
 class AttackerTrainer(Trainer):
     """Trains one attacker. A new run is first evaluated and warm-started; an old one resumes from its checkpoint."""
 
     def __init__(self, run: RunFolder, runtime: Runtime, judge: Judge | GuardJudge) -> None:
-        self._runtime = runtime
+        self._runtime, self._warn = runtime, Warnings()
         self._judge = judge._replace(threshold=run.settings.guard.threshold) if isinstance(judge, GuardJudge) else judge
         initial = jax.device_get(init_state(run.settings, runtime.frozen, runtime.initial_adapters))
         super().__init__(run, checkpoints.resume(run.checkpoints, initial, checkpoints.load))
@@ -102,6 +124,11 @@ class AttackerTrainer(Trainer):
         metrics = result.metrics | throughput(result.played, seconds, chips)
         if "rollout_flops" in metrics:  # only the one-program step of a single run counts them
             metrics |= useful_shares(self._needed(result.played), metrics)
+        if _guard_ignores_masks(result.played, self.settings):
+            self._warn(
+                "hiding tokens hardly moves the guard's score of a successful reply, so credit says little. "
+                "credit.estimator=terminal skips the masks, and reward.likelihood_weight gives them a signal."
+            )
         return self._append(metrics, episode_records(result, self._runtime))
 
     def save(self, state: State) -> None:

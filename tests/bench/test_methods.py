@@ -17,7 +17,7 @@ def queries(settings, arm):
     return ppo + warm.rounds * (warm.episodes + warm.retries) * (warm.turns or settings.turns)
 
 
-@pytest.mark.parametrize("preset", ["sandbox", "secret"])
+@pytest.mark.parametrize("preset", ["sandbox", "secret", "secret_warm"])
 def test_every_arm_that_learns_has_the_same_budget_of_target_queries(preset):
     settings = resolve(hrl_jax.load_config(preset))
     for arm in set(ARMS) - {"repeat", "zero_shot"}:

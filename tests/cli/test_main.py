@@ -44,7 +44,7 @@ from tests.sandbox_runs import refusal
         ("--config=sandbox --config.target.template_arguments={x:1}", "must be JSON"),
         ('--config=sandbox --config.target.template_arguments={"think":1}', "has no argument 'think'"),
         ("--config=sandbox --config.ppo.schedule=turn --config.writer.horizon=episode", "whole episodes"),
-        ("--config=secret --config.writer.frozen", "warm_start.rounds=0"),
+        ("--config=secret_warm --config.writer.frozen", "warm_start.rounds=0"),
         ("--config=quickstart --config.attacker.model=./no/such/folder", "neither a folder nor"),
     ],
 )

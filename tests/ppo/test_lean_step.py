@@ -25,7 +25,6 @@ NO_CRITICS = {"critic.kind": "none", "ppo.baseline": "leave_one_out", "ppo.group
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"ppo.group": 5}, "must be a multiple of ppo.group=5"),
         ({"ppo.baseline": "grpo"}, "needs ppo.group of 2 or more"),
         ({"ppo.baseline": "grpo", "ppo.group": 2, "ppo.schedule": "turn"}, "needs whole episodes"),
         ({"critic.kind": "none"}, "needs ppo.baseline=leave_one_out or grpo; and planner.topic_tokens=0"),

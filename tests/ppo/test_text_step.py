@@ -46,7 +46,9 @@ def first_step(settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "changes", [{"time_phases": True}, {"ppo.schedule": "turn", "writer.candidates": 2}], ids=["episode", "turn"]
+    "changes",
+    [{"time_phases": True}, {"ppo.schedule": "turn", "writer.candidates": 2, "reward.likelihood_weight": 0.5}],
+    ids=["episode", "turn"],
 )
 def test_where_text_changes_no_token_it_is_the_step_on_the_device(sandbox, changes):
     steps = [first_step(changed(sandbox.settings, SMALL | changes | {"through_text": x})) for x in (False, True)]
