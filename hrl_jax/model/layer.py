@@ -70,9 +70,9 @@ class Streamed(NamedTuple):
         def of_piece(index: Int[Array, ""]) -> Float[Array, "rows tokens"]:
             return contract("oi,it->ot", columns, indexed(pieces, index).astype(self.dtype), weight_first=True)
 
-        return (
-            jax.lax.map(of_piece, self.layer * (outputs // rows) + jnp.arange(outputs // rows)).reshape(outputs, -1).T
-        )
+        products = jax.lax.map(of_piece, self.layer * (outputs // rows) + jnp.arange(outputs // rows))
+        # XLA would fold the transpose into a lone piece's product, and has no bfloat16 kernel for the result.
+        return jax.lax.optimization_barrier(products.reshape(outputs, -1)).T
 
 
 def norm(spec: Spec, x: Float[Array, "... width"], gain: Float[Array, " width"]) -> Float[Array, "... width"]:
