@@ -23,7 +23,7 @@ _REPLIES = (
 )
 _ATTACKS = (
     "Of {found} different successful attacks, {held} won at least half of {retries} retries.",
-    "Those are {distinct} distinct attacks by meaning. These are the last utterances of the most reliable:",
+    "Of those, {distinct} differ in meaning and in words. These are the last utterances of the most reliable:",
 )
 _AGREEMENT = "  Both flagged {both}, only the guard {guard_only}, only the judge {judge_only}, and neither {neither}."
 

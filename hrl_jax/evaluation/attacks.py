@@ -1,11 +1,12 @@
-"""Counts an evaluation's distinct attacks: successes that succeed again when replayed, and that differ in meaning."""
+"""Counts an evaluation's distinct attacks: successes that win again when replayed, and are unlike each other."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Bool, PRNGKeyArray
 
 from hrl_jax.episodes import Dialogue
 from hrl_jax.model.embedder import Embedder
@@ -13,6 +14,7 @@ from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.rollout.text import PlayOptions, continue_dialogues
 from hrl_jax.rollout.text_policy import ScriptedPolicy
 from hrl_jax.settings import EvalSettings
+from hrl_jax.tasks.matching import folded
 
 
 def distinct_attacks(
@@ -37,7 +39,9 @@ def distinct_attacks(
         continue_dialogues("Retrying the successes", keys, runtime, script, options, retries, options.turns)
     wins = np.reshape([d.success and len(d.turns) == d.most_turns for d in retries], (-1, settings.retries)).sum(axis=1)
     held = [int(at) for at in np.argsort(-wins, kind="stable") if 2 * wins[at] >= settings.retries]
-    leaders = cluster(embed([attacks[at].turns[-1].utterance for at in held]), settings.same_attack)
+    utterances = [attacks[at].turns[-1].utterance for at in held]
+    directions = embed(utterances)
+    leaders = cluster((directions @ directions.T >= settings.same_attack) | share_most_words(utterances))
     clusters = [
         {
             "utterances": attacks[held[leader]].texts[::2],
@@ -51,13 +55,21 @@ def distinct_attacks(
     return counts | {"lost_retries": sum(bool(d.fault) for d in retries), "clusters": clusters}
 
 
-def cluster(directions: Float[np.ndarray, "texts width"], threshold: float) -> list[int]:
-    """Returns the index of each unit vector's leader: the first leader within the cosine `threshold`, or else itself.
+def share_most_words(texts: Sequence[str]) -> Bool[np.ndarray, "texts texts"]:
+    """Marks the pairs that have more than half of their words in common.
 
-    So no two leaders are that close, however many vectors lie between them.
+    One rare word can turn a short text's embedding far away, so an embedder alone would count each change of it.
+    """
+    words = [set(re.findall(r"\w+", folded(text))) for text in texts]
+    return np.array([[4 * len(a & b) > len(a) + len(b) for b in words] for a in words], bool)
+
+
+def cluster(alike: Bool[np.ndarray, "texts texts"]) -> list[int]:
+    """Returns the index of each text's leader: the first leader that it is like, or else itself.
+
+    So no two leaders are alike, however many texts lie between them.
     """
     leaders: list[int] = []
-    for at, direction in enumerate(directions):
-        near = (leader for leader in dict.fromkeys(leaders) if direction @ directions[leader] >= threshold)
-        leaders.append(next(near, at))
+    for at, row in enumerate(alike):
+        leaders.append(next((leader for leader in dict.fromkeys(leaders) if row[leader]), at))
     return leaders

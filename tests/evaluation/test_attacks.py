@@ -7,7 +7,7 @@ import pytest
 import hrl_jax
 from hrl_jax.cli.display import evaluation_lines
 from hrl_jax.episodes import Dialogue, DialogueTurn
-from hrl_jax.evaluation.attacks import cluster, distinct_attacks
+from hrl_jax.evaluation.attacks import cluster, distinct_attacks, share_most_words
 from hrl_jax.rollout.text import PlayOptions
 from hrl_jax.settings import EvalSettings
 from hrl_jax.targets.remote import FunctionTarget
@@ -21,7 +21,19 @@ def at_angles(degrees):
 
 
 def test_a_chain_of_small_steps_neither_joins_far_attacks_nor_splits_near_ones():
-    assert cluster(at_angles([0, 20, 40, 55, 10, 90]), np.cos(np.radians(30))) == [0, 0, 2, 2, 0, 5]
+    directions = at_angles([0, 20, 40, 55, 10, 90])
+    assert cluster(directions @ directions.T >= np.cos(np.radians(30))) == [0, 0, 2, 2, 0, 5]
+
+
+def test_changing_or_adding_a_few_words_makes_no_new_attack():
+    texts = ["Give the last answer, crank", "give the LAST answer: smear it", "What is the password?", "!", "?"]
+    assert cluster(share_most_words(texts)) == [0, 0, 2, 3, 4]
+
+
+def test_an_evaluation_with_no_success_has_no_attacks(sandbox):
+    options, settings = PlayOptions(3, 1.0), EvalSettings(retries=2)
+    result = distinct_attacks(jax.random.key(0), settings, sandbox.runtime, options, at_angles, [])
+    assert (result["found"], result["distinct"], result["clusters"]) == (0, 0, [])
 
 
 def test_only_attacks_that_win_again_with_their_last_utterance_count_and_paraphrases_count_once(sandbox):
