@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: quickstart lint test test-all libtpu cuda-compiler format settings
 
 quickstart: $(VENV)/installed
-	$(BIN)/hrl-jax train --config=quickstart --workdir=runs/quickstart
+	$(BIN)/hrl-jax train --config=secret_short
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

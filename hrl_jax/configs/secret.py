@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
 
     config.attacker.lora_layers = 10
     config.writer.lead = 'I ask the bot: "'  # without this prefill, so small a writer only talks about its task
-    config.writer.update(tokens=10, learning_rate=1.5e-3, kl_weight=0.0, entropy_weight=0.025)
+    config.writer.update(tokens=10, learning_rate=1.5e-3, kl_weight=0.002, entropy_weight=0.015)
     config.planner.topic_tokens = 0
     config.critic.kind = "none"
     config.ppo.update(group=16, baseline="leave_one_out", epochs=2, advantage_floor=0.02)

@@ -103,8 +103,7 @@ def test_heads_learn_as_critics_and_a_tight_limit_on_kl_leaves_one_epoch(sandbox
         jax.jit(type(attacker).evaluate_utterances)(attacker, core, {}, played.episode, 1.0),
         played.episode.actions.utterance,
     )
-    assert metrics["writer_kl"] == pytest.approx(
-        (utterances.log_probs - reference)[utterances.action_mask].mean(), abs=1e-5
-    )
+    kl = float((utterances.log_probs - reference)[utterances.action_mask].mean())
+    assert metrics["writer_kl"] == pytest.approx(kl, abs=1e-5)
     assert all(moved) and metrics["epochs"] == 1
     assert metrics["writer_loss"] == pytest.approx(-metrics["writer_entropy"], rel=0.2)  # advantages have a mean of 0
