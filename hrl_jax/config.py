@@ -161,7 +161,7 @@ def _settings(values: Mapping[str, Any]) -> Settings:
 def _checked(values: Mapping[str, Any]) -> Settings:
     settings = _settings(values)
     guard = settings.guard
-    if guard.model == RULE and ":" not in guard.kind and guard != GuardSettings(model=RULE, threshold=guard.threshold):
+    if guard.model == RULE and guard.describes_model:
         # Flags that describe a guard model worked with every preset of the first release, and so must with this one.
         settings = replace(settings, guard=replace(guard, model=GuardSettings.model))
     for name, field in FIELDS.items():

@@ -251,6 +251,11 @@ class GuardSettings:
         """The name of the weights to load, or None if the guard is a function, the game's rule or absent."""
         return None if ":" in self.kind or self.model in (RULE, NO_GUARD) else self.model
 
+    @property
+    def describes_model(self) -> bool:
+        """Whether a setting that only a guard model can use, such as its prompt or adapter, has been given."""
+        return ":" not in self.kind and self != GuardSettings(model=self.model, threshold=self.threshold)
+
 
 @dataclass(frozen=True)
 class GuardFitSettings:

@@ -55,7 +55,7 @@ def guard_kind(settings: GuardSettings) -> str:
     if kind not in KINDS and ":" not in kind:
         raise InputError(f"guard.kind must be one of {', '.join(KINDS)}, or module:name, not {kind!r}")
     if settings.model in (RULE, NO_GUARD) and ":" not in kind:
-        if settings != GuardSettings(model=settings.model, threshold=settings.threshold):
+        if settings.describes_model:
             raise InputError(f"guard.model={settings.model} takes no kind, adapter or prompt: name a model there")
         return settings.model
     if kind == "auto":

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from hrl_jax.credit.engine import Scores
+from hrl_jax.credit.reward import gap
 from hrl_jax.episodes import Action, Episode
 from hrl_jax.model.batching import in_chunks, map_chunks
 from hrl_jax.policy.attacker import Replays
@@ -108,12 +109,12 @@ class _Rewards(NamedTuple):
         into_next_turn, weight = last_action(action_mask) & (horizon == "episode"), hyper.credit.weights.reply
         tokens = scores.credit + jnp.where(into_next_turn, (weight * rest * _novelty(scores))[:, None], 0)
         change = rest if scores.novelty is None else scores.novelty * (score + rest) - score
-        gap, utterance = score - scores.terms.utterance + change, scores.reward + weight * change
+        planner, utterance = gap(scores.terms._replace(reply=score)) + change, scores.reward + weight * change
         if scores.extra is not None:
-            gap, utterance = gap + scores.extra, utterance + scores.extra
+            planner, utterance = planner + scores.extra, utterance + scores.extra
             tokens += last_action(action_mask) * scores.extra[:, None] * jnp.maximum(1 - hyper.turn_advantage, 0)
         return cls(
-            gap=gap,
+            gap=planner,
             utterance=utterance,
             value_weight=weight if discount_by_score else 1.0,
             tokens=tokens,
