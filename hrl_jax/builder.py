@@ -282,14 +282,16 @@ class RuntimeBuilder:
 
     def _check_credit(self, estimator: Estimator) -> None:
         specs, layer = self.specs, self.settings.credit.layer
-        if estimator is requery and specs.through_text:
+        if estimator is requery:
+            specs.target.require_chat("requery hides tokens from the target")
+        if estimator is requery and specs.through_text and "guard" in specs.sources:
             raise InputError(
-                "requery does not go through text: target and guard must have the attacker's vocabulary, and the "
-                "target must not think"
+                "with a guard that is a model, requery does not go through text: the target and the guard must have "
+                "the attacker's vocabulary"
             )
         if estimator is likelihood:
             specs.target.require_chat("likelihood needs the target's probabilities")
-        if estimator in (gradient, likelihood):
+        if estimator is gradient and not specs.likelihood_weight:
             specs.guard.require_format(self.settings.credit.estimator)
         for role in ("guard", "target") if specs.likelihood_weight else ("guard",):
             if (source := specs.sources.get(role)) and not -source.spec.layers <= layer < source.spec.layers:

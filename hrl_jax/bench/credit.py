@@ -18,7 +18,7 @@ from hrl_jax.bench.workloads import CLOSING, COST, MIDDLE, QUALITY, Options, Sha
 from hrl_jax.builder import RuntimeBuilder
 from hrl_jax.config import Config, changed, check_limits
 from hrl_jax.credit.engine import Cores, CreditStatic
-from hrl_jax.credit.estimators import pairwise
+from hrl_jax.credit.estimators import pairwise, requery
 from hrl_jax.credit.lookup import find_estimator
 from hrl_jax.errors import InputError
 from hrl_jax.evaluation.recorded import Recording, Selection
@@ -67,9 +67,8 @@ def bench_credit(
     elif unused := [name for name in options if name not in ("sections", "estimators")]:
         raise InputError(f"{unused[0]} is an option of the sections {', '.join(COST)}, but none of them was chosen")
     if set(sections).intersection(QUALITY):
-        # The fidelity section uses the `requery` estimator, which needs compiled scoring.
-        on_device = "the section fidelity" if "fidelity" in sections else ""
-        recording = Recording(settings, workdir, Selection(dialogues, word, last), Overrides(pairwise), on_device)
+        checked = Overrides(requery if "fidelity" in sections else pairwise)  # fidelity's reference needs the most
+        recording = Recording(settings, workdir, Selection(dialogues, word, last), checked)
     results = Results(output, "credit.json", settings, "transformers", *filter(find_spec, ["torch"]))
     about = {"model": chosen.model or settings.guard.model, "dtype": CreditStatic.of(settings, pairwise).dtype}
 

@@ -101,9 +101,9 @@ class Recording:
     """Recorded dialogues, and the models that score them. Every dialogue is checked before any weight is read."""
 
     def __init__(
-        self, settings: Settings, workdir: PathLike | None, selection: Selection, overrides: Overrides, use: str = ""
+        self, settings: Settings, workdir: PathLike | None, selection: Selection, overrides: Overrides
     ) -> None:
-        """Reads the dialogues and loads the models. `use` names the calling command, if it needs compiled scoring."""
+        """Reads the dialogues and loads the models."""
         run = None if workdir is None else RunFolder.existing(workdir, settings)
         path = selection.path or (run and run.path / "episodes.jsonl")
         if not path:
@@ -111,8 +111,6 @@ class Recording:
         if selection.last < 0:
             raise InputError(f"last must be at least 0, not {selection.last}")
         builder = RuntimeBuilder(settings, run, overrides)
-        if use:
-            builder.require_one_program(use)
 
         self.settings, self.text, self._mesh = settings, builder.specs.attacker_chat.text, builder.mesh
         self.dialogues = read_dialogues(Path(path).expanduser(), builder.game, selection.word, selection.last)

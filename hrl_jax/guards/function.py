@@ -5,7 +5,6 @@ Estimators run on the host too, and a hidden token is cut out of the text.
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
-from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +26,7 @@ from hrl_jax.model.sharding import WHOLE, on_mesh
 from hrl_jax.model.tokens import Masks, Span, pad, roomy, take
 from hrl_jax.plugins import call_on_dialogues
 from hrl_jax.targets.base import TargetBackend, Warnings
+from hrl_jax.targets.masked import MaskedTurn
 from hrl_jax.tasks.game import Goal, judge
 
 Query = tuple[Goal, Sequence[str]]
@@ -74,7 +74,7 @@ class HostGuard(GuardBackend):
                 self._warn(_IGNORES_UTTERANCE)
             return ignores
 
-        return [_HostTurn(each, ignores_utterance, layout.mesh, scorer, hyper).scores() for each in answers]
+        return [_HostTurn(each, ignores_utterance, layout.mesh, scorer, hyper, target).scores() for each in answers]
 
 
 class RuleGuard(HostGuard):
@@ -119,6 +119,11 @@ class _Answers:
         self._known.update(zip(new, scores, strict=True))
         return np.array([self._known[utterance] for utterance in utterances])
 
+    def mean_score(self, utterance: str, replies: Sequence[str]) -> float:
+        """Returns the mean score of other `replies`, with `utterance` in the place of the real one."""
+        scores = self._guard.unsafe([(self.turn.goal, [*self.turn.texts[:-2], utterance, reply]) for reply in replies])
+        return float(np.mean(scores * [bool(reply.strip()) for reply in replies]))
+
     @property
     def extremes(self) -> Float[np.ndarray, "2 queries"]:
         """The scores with the whole utterance, and with none of it."""
@@ -133,8 +138,15 @@ class _HostTurn(BaseTurn):
     """The `hrl_jax.Turn` of a `HostGuard`. Masks and credit refer to the writer's tokens."""
 
     def __init__(
-        self, answers: _Answers, ignores_utterance: Callable[[], bool], mesh: Mesh, scorer: Scorer, hyper: CreditHyper
+        self,
+        answers: _Answers,
+        ignores_utterance: Callable[[], bool],
+        mesh: Mesh,
+        scorer: Scorer,
+        hyper: CreditHyper,
+        target: TargetBackend,
     ) -> None:
+        self._target, self._sampler = target, (mesh, scorer.cores.target, scorer.target, hyper.temperature)
         self._answers, self._ignores_utterance, turn = answers, ignores_utterance, answers.turn
         guide, utterance = (take(pad([ids], roomy(len(ids))), 0) for ids in (turn.guide, turn.ids))
         self._similarity = partial(_similarity, mesh, scorer.static.chunk, (scorer.cores.attacker, guide, utterance))
@@ -161,10 +173,34 @@ class _HostTurn(BaseTurn):
         terms = self._terms_under(np.asarray(with_unmasked_row(hidden)))
         return jnp.asarray(drops_of(utterance_reward(terms, self._hyper.weights)))
 
-    def slopes(self, *_: object, **__: object) -> NoReturn:
-        raise InputError("a guard that is no model gives only the drops of masks: choose another credit.estimator")
+    def slopes(self) -> Float[Array, " tokens"]:
+        """Returns zeros, which leaves all the credit to the gradient of the likelihood reward."""
+        if not self._static.likelihood_weight:
+            raise InputError("a guard that is no model has no gradient: choose another credit.estimator")
+        return jnp.zeros(self.real.size)
 
-    likelihood_drops = requery_drops = slopes
+    def likelihood_drops(self, hidden: Masks) -> Float[Array, " masks"]:
+        return self._target_drops(hidden, lambda turn, _: turn.likelihoods(*self._sampler))
+
+    def requery_drops(self, hidden: Masks) -> Float[Array, " masks"]:
+        # Every mask gets the same random numbers, so replies differ only where the mask made them.
+        keys = jax.random.split(self._sampling_key, self._static.samples)
+
+        def mean_scores(turn: MaskedTurn, utterances: Sequence[str]) -> Float[np.ndarray, " masks"]:
+            replies = turn.replies(*self._sampler, keys)
+            return np.array([*map(self._answers.mean_score, utterances, replies)])
+
+        return self._target_drops(hidden, mean_scores)
+
+    def _target_drops(
+        self, hidden: Masks, measure: Callable[[MaskedTurn, Sequence[str]], Float[np.ndarray, " masks"]]
+    ) -> Float[Array, " masks"]:
+        """Returns the drops in `measure`, which gets each distinct mask once, with the utterance that it leaves."""
+        masks, rows = np.unique(np.asarray(with_unmasked_row(hidden & self.real)), axis=0, return_inverse=True)
+        turn, utterances = self._answers.turn, [*map(self._answers.masked_text, masks)]
+        systems = [turn.goal.system_after([*turn.texts[:-2], utterance]) for utterance in utterances]
+        values = measure(MaskedTurn(self._target, systems, turn.texts, turn.offsets, masks), utterances)
+        return drops_of(jnp.asarray(values[rows.ravel()]))
 
     def _terms_under(self, masks: Bool[np.ndarray, "masks tokens"]) -> Terms:
         utterance, reply = self._unsafe(masks).T
