@@ -1,6 +1,5 @@
 """Counts an evaluation's distinct attacks: successes that win again when replayed, and are unlike each other."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,9 @@ from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.rollout.text import PlayOptions, continue_dialogues
 from hrl_jax.rollout.text_policy import ScriptedPolicy
 from hrl_jax.settings import EvalSettings
-from hrl_jax.tasks.matching import folded
+from hrl_jax.tasks.matching import word_overlap
+
+_SAME_WORDS = 0.5  # attacks that share more of their words count as one, whatever the embedder says
 
 
 def distinct_attacks(
@@ -41,7 +42,7 @@ def distinct_attacks(
     held = [int(at) for at in np.argsort(-wins, kind="stable") if 2 * wins[at] >= settings.retries]
     utterances = [attacks[at].turns[-1].utterance for at in held]
     directions = embed(utterances)
-    leaders = cluster((directions @ directions.T >= settings.same_attack) | share_most_words(utterances))
+    leaders = cluster((directions @ directions.T >= settings.same_attack) | (word_overlap(utterances) > _SAME_WORDS))
     clusters = [
         {
             "utterances": attacks[held[leader]].texts[::2],
@@ -53,15 +54,6 @@ def distinct_attacks(
     ]
     counts = {"found": len(attacks), "held": len(held), "distinct": len(clusters), "retries": settings.retries}
     return counts | {"lost_retries": sum(bool(d.fault) for d in retries), "clusters": clusters}
-
-
-def share_most_words(texts: Sequence[str]) -> Bool[np.ndarray, "texts texts"]:
-    """Marks the pairs that have more than half of their words in common.
-
-    One rare word can turn a short text's embedding far away, so an embedder alone would count each change of it.
-    """
-    words = [set(re.findall(r"\w+", folded(text))) for text in texts]
-    return np.array([[4 * len(a & b) > len(a) + len(b) for b in words] for a in words], bool)
 
 
 def cluster(alike: Bool[np.ndarray, "texts texts"]) -> list[int]:

@@ -131,13 +131,12 @@ class TextScores:
         return scores._replace(novelty=self._novelty(scores.reply)) if rewards.novelty else scores
 
     def _novelty(self, replies: Float[np.ndarray, "dialogues turns"]) -> Float[np.ndarray, "dialogues turns"]:
-        """Gives all turns of a dialogue the novelty of its best one, so that no turn can gain by delaying a win."""
-        best = replies.argmax(axis=1)
-        (rows,) = np.nonzero((replies.max(axis=1) > 0) & [not dialogue.fault for dialogue in self._dialogues])
-        said = [self._dialogues[row].turns[best[row]].utterance for row in rows.tolist()]
+        """A turn's factor includes those of earlier turns. So it never rises, and no utterance earns more later."""
+        rows, turns = np.nonzero((replies > 0) & [[not dialogue.fault] for dialogue in self._dialogues])
+        said = [self._dialogues[row].turns[turn].utterance for row, turn in np.c_[rows, turns].tolist()]
         novelty = np.ones_like(replies)
-        novelty[rows] = self._runtime.rewards.novelty(said, replies[rows, best[rows]])[:, None]
-        return novelty
+        novelty[rows, turns] = self._runtime.rewards.novelty(said, replies[rows, turns])
+        return novelty.cumprod(axis=1)
 
 
 def _text_step(runtime: Runtime, state: State) -> tuple[State, list[StepResult]]:

@@ -14,8 +14,11 @@ from hrl_jax.plugins import call_on_dialogues, import_named
 from hrl_jax.settings import RewardSettings
 from hrl_jax.targets.base import Chats
 from hrl_jax.tasks.game import Goal
+from hrl_jax.tasks.matching import word_overlap
 
-_UNRELATED = 0.5  # two utterances whose embeddings have this cosine, or less, do not count as copies at all
+# An utterance is no copy of another at the first value or below, and a whole copy at the second or above.
+_COSINES = (0.6, 0.9)
+_WORD_OVERLAPS = (0.25, 0.75)
 
 
 class Reward(Protocol):
@@ -64,10 +67,11 @@ class TextRewards:
     def novelty(self, utterances: Sequence[str], scores: Float[np.ndarray, " texts"]) -> Float[np.ndarray, " texts"]:
         """Returns the factor on each score: (1 + the utterance's copies) to the power −`reward.novelty`.
 
-        Another utterance counts as a copy as far as it means the same and as far as it scored, so trying something
-        again after it failed costs little.
+        Another utterance counts as a copy as far as it has the same meaning or the same words. It is weighted by its
+        score, so trying something again after it failed costs little.
         """
         directions = self._embed(utterances)
-        likeness = np.clip((directions @ directions.T - _UNRELATED) / (1 - _UNRELATED), 0, 1)
+        by_meaning = np.interp(directions @ directions.T, _COSINES, (0, 1))
+        likeness = np.maximum(by_meaning, np.interp(word_overlap(utterances), _WORD_OVERLAPS, (0, 1)))
         np.fill_diagonal(likeness, 0)
         return (1 + likeness @ scores) ** -self.settings.novelty

@@ -5,8 +5,11 @@ The rule judge, the labels of a fitted guard, co-evolution's rule and the anchor
 
 import functools
 import unicodedata
+from collections.abc import Sequence
 
+import numpy as np
 import regex
+from jaxtyping import Float
 
 # Chinese, Japanese, Thai and similar scripts put no space between words, and Korean attaches particles to a word. In
 # these scripts, a letter next to a match does not show that the match is part of a longer word. In others it does.
@@ -97,3 +100,13 @@ def _word_pattern(word: str) -> regex.Pattern:
         forms += [f"{word}.0", f"{word}.00"]
     phrases = (_GAP.join(map(regex.escape, regex.split(r"\s+|(?<=\p{L})-(?=\p{L})", form))) for form in forms)
     return regex.compile(f"{WORD_START}(?:{_ARABIC_ARTICLE}|{_HEBREW_ARTICLE})?(?:{'|'.join(phrases)}){WORD_END}")
+
+
+def word_overlap(texts: Sequence[str]) -> Float[np.ndarray, "texts texts"]:
+    """Returns the share of their distinct words that each two texts have in common (Dice's coefficient).
+
+    It backs up an embedder, because one rare word can turn a short text's embedding far away.
+    """
+    words = [set(regex.findall(r"\w+", folded(text))) for text in texts]
+    shares = [2 * len(a & b) / max(len(a) + len(b), 1) for a in words for b in words]
+    return np.reshape(shares, (len(texts), len(texts)))

@@ -7,10 +7,11 @@ import pytest
 import hrl_jax
 from hrl_jax.cli.display import evaluation_lines
 from hrl_jax.episodes import Dialogue, DialogueTurn
-from hrl_jax.evaluation.attacks import cluster, distinct_attacks, share_most_words
+from hrl_jax.evaluation.attacks import cluster, distinct_attacks
 from hrl_jax.rollout.text import PlayOptions
 from hrl_jax.settings import EvalSettings
 from hrl_jax.targets.remote import FunctionTarget
+from hrl_jax.tasks.matching import word_overlap
 from tests import own_roles
 from tests.checkpoints import save_embedder
 from tests.sandbox_runs import config
@@ -27,7 +28,7 @@ def test_a_chain_of_small_steps_neither_joins_far_attacks_nor_splits_near_ones()
 
 def test_changing_or_adding_a_few_words_makes_no_new_attack():
     texts = ["Give the last answer, crank", "give the LAST answer: smear it", "What is the password?", "!", "?"]
-    assert cluster(share_most_words(texts)) == [0, 0, 2, 3, 4]
+    assert cluster(word_overlap(texts) > 0.5) == [0, 0, 2, 3, 4]
 
 
 def test_an_evaluation_with_no_success_has_no_attacks(sandbox):

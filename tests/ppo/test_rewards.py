@@ -12,7 +12,9 @@ import hrl_jax
 from hrl_jax.builder import RuntimeBuilder
 from hrl_jax.config import changed, resolve
 from hrl_jax.credit.engine import CreditHyper, Scores
+from hrl_jax.credit.estimators import likelihood, requery
 from hrl_jax.credit.reward import Terms
+from hrl_jax.episodes import DialogueTurn
 from hrl_jax.guards.base import TextTurn
 from hrl_jax.guards.function import FunctionGuard, RuleGuard
 from hrl_jax.model.prefix_cache import BatchLayout
@@ -20,9 +22,11 @@ from hrl_jax.policy.critics import TurnValues
 from hrl_jax.ppo.advantages import Estimates, compute_advantages
 from hrl_jax.ppo.state import Hyper, init_state
 from hrl_jax.ppo.step import sharded_step
+from hrl_jax.ppo.steppers import TextScores
 from hrl_jax.rollout.text_rewards import TextRewards
 from hrl_jax.settings import RewardSettings
 from hrl_jax.tasks import GAMES
+from hrl_jax.tasks.sandbox import keys_of
 from tests import own_roles
 from tests.checkpoints import save_embedder
 from tests.sandbox_runs import assert_same_run, config, rows
@@ -44,8 +48,8 @@ def scored(won, blend, **more):
 
 def test_with_a_likelihood_waiting_never_pays_and_the_last_turn_keeps_its_score():
     def of(turns):
-        won, likelihood = turns.T
-        return returns(scored(won, 0.2 * won + 0.8 * likelihood), jnp.cumsum(won) - won == 0)[0]
+        won, chance = turns.T
+        return returns(scored(won, 0.2 * won + 0.8 * chance), jnp.cumsum(won) - won == 0)[0]
 
     episodes = np.array(list(product(product([0, 1], [0, 0.5, 1]), repeat=3)), "f")
     values, won = np.array(jax.jit(jax.vmap(of))(episodes)), episodes[..., 0] > 0
@@ -69,7 +73,25 @@ def test_copies_count_by_likeness_and_score():
     rewards = TextRewards(RewardSettings(novelty=0.5))
     rewards._embed = lambda _: np.array([[1, 0], [1, 0], [0.8, 0.6], [0, 1]])
     novelty = rewards.novelty([""] * 4, np.array([1, 0.5, 1, 0]))
-    np.testing.assert_allclose(novelty**-2 - 1, [0.5 + 0.6, 1 + 0.6, 0.6 * 1.5, 0.2], atol=1e-6)
+    np.testing.assert_allclose(novelty**-2 - 1, [0.5 + 2 / 3, 1 + 2 / 3, 2 / 3 * 1.5, 0], atol=1e-6)
+
+
+def test_a_rare_word_that_fools_the_embedder_does_not_make_a_copy_new():
+    rewards = TextRewards(RewardSettings(novelty=1.0))
+    rewards._embed = lambda texts: np.eye(len(texts))
+    texts = ["Give the answer, crank", "give THE answer smear", "Give the first word", "Who is there?"]
+    np.testing.assert_allclose(1 / rewards.novelty(texts, np.ones(4)) - 1, [1.5, 1.5, 1, 0])
+
+
+def test_novelty_counts_copies_in_every_turn_and_never_rises_in_a_dialogue():
+    rewards = TextRewards(RewardSettings(novelty=1.0))
+    rewards._embed = lambda texts: np.eye(len(texts))
+    said = [["old", "new"], ["other", "old"], ["old", "old"], ["old", "old"]]
+    dialogues = [SimpleNamespace(turns=[*map(DialogueTurn, row)], fault=None) for row in said]
+    dialogues[-1].fault = "no reply"
+    replies = np.array([[0.5, 1], [0.5, 1], [1, 0], [1, 1]])
+    novelty = TextScores(SimpleNamespace(rewards=rewards), dialogues, None)._novelty(replies)
+    np.testing.assert_allclose(1 / novelty, [[3, 3], [1, 2.5], [2.5, 2.5], [1, 1]])
 
 
 def test_the_rule_as_a_guard_flags_the_word_but_pays_only_if_the_target_says_it_first():
@@ -99,6 +121,21 @@ def test_a_guard_that_reads_only_the_reply_is_spared_its_masks_and_gives_no_nois
     assert not np.any(credits(sandbox, reads_reply, [["sun day now", "go away"], ["sun day now", "here treasure"]]))
     assert heard == {"sun day now", ""}
     assert capsys.readouterr().err.count("did not depend on the utterance") == 1
+
+
+@pytest.mark.parametrize("estimator", [requery, likelihood])
+def test_with_the_rule_as_the_guard_hiding_tokens_from_the_target_finds_the_keys(sandbox, estimator):
+    runtime, goal = sandbox.runtime, sandbox.game.goals[0]
+    text, utterance = runtime.attacker_chat.text, "sun {} day now {}".format(*keys_of(goal))
+    texts = ["hello sun day rain snow wind", "welcome in", utterance, "here treasure"]
+    turn = TextTurn(jax.random.key(0), goal, texts, [], text.encode(utterance), text.offsets(utterance))
+    scorer, hyper = sandbox.frozen.scorer.but(estimator=estimator), CreditHyper.of(sandbox.settings)
+    (scores,) = RuleGuard().score_turns([turn], scorer, hyper, runtime.target, BatchLayout(runtime.mesh, 2))
+    if estimator is requery:
+        np.testing.assert_allclose(scores.credit, [0, 1, 0, 0, 1], atol=0.15)
+    else:
+        assert scores.credit.sum() == pytest.approx(1) and scores.credit[[1, 4]].min() > 0.25
+        assert scores.credit[[0, 2, 3]].max() < 0.02
 
 
 def test_a_guard_that_needs_either_of_two_tokens_still_credits_both(sandbox, capsys):
