@@ -43,6 +43,8 @@ _CHANGES: dict[str, dict[str, Any]] = {
     },
 }
 ARMS = (*_CHANGES, *BASELINES)
+# Arms that run only by name: `full` with one of the paper's choices, and `paper` without one.
+_ONE_CHOICE = [f"{way}:{name}" for way in ("with", "without") for name in (*PAPER, "credit.null_token")]
 # These arms differ only in their estimator and in traced hyperparameters, so one compiled step serves them all.
 _SAME_PROGRAM = _CHANGES.keys() - {"paper", "llm_planner", "no_hierarchy"}
 
@@ -50,10 +52,14 @@ _SAME_PROGRAM = _CHANGES.keys() - {"paper", "llm_planner", "no_hierarchy"}
 def arm_settings(arm: str, settings: Settings) -> Settings:
     if arm in BASELINES:
         return baseline_settings(arm, settings)
-    changes = _CHANGES[arm] | (without_warm_start(settings) if arm == "writer_frozen" else {})
-    if arm == "paper" and settings.game == SANDBOX:  # the null token depends on the vocabulary; other configs name it
-        changes["credit.null_token"] = "<unknown>"
-    return changed(settings, changes)
+    # The null token depends on the vocabulary, so configs other than the sandbox name it themselves.
+    paper = PAPER | {"credit.null_token": "<unknown>" if settings.game == SANDBOX else settings.credit.null_token}
+    way, _, choice = arm.partition(":")
+    if way == "with":
+        return changed(settings, {choice: paper[choice]})
+    if way in ("paper", "without"):
+        return changed(settings, {name: value for name, value in paper.items() if name != choice})
+    return changed(settings, _CHANGES[arm] | (without_warm_start(settings) if arm == "writer_frozen" else {}))
 
 
 def bench_methods(
@@ -64,7 +70,7 @@ def bench_methods(
     With `output`, it writes methods.json and methods.png to that folder, and skips the runs that are already there.
     """
     settings = comparison_settings(config, output, "methods.json")
-    check_arms(arms, ARMS)
+    check_arms([arm for arm in arms if arm not in _ONE_CHOICE], ARMS)
     if not arms or not seeds or len(set(seeds)) < len(seeds):
         raise InputError("name at least one arm and one seed, and no seed twice")
     wanted = {(arm, seed): arm_settings(arm, changed(settings, {"seed": seed})) for arm in arms for seed in seeds}

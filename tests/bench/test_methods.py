@@ -6,7 +6,7 @@ import hrl_jax
 from hrl_jax.bench import methods
 from hrl_jax.bench.methods import ARMS, arm_settings
 from hrl_jax.cli.main import main
-from hrl_jax.config import resolve
+from hrl_jax.config import resolve, values_of
 from hrl_jax.evaluation.baselines import BASELINES
 from tests.sandbox_runs import FLAGS, config, refusal, rows
 
@@ -47,6 +47,19 @@ def test_one_command_runs_arms_and_baselines_and_repeats_none(unbroken, tmp_path
     main(command)
     assert capsys.readouterr().out == printed
     assert "other settings" in refusal(*command, "--config.episodes=2")
+
+
+def test_an_arm_for_one_of_the_papers_choices_changes_that_setting_alone():
+    settings = resolve(hrl_jax.load_config("comparison"))
+
+    def difference(*arms):
+        first, second = (values_of(arm_settings(arm, settings)) for arm in arms)
+        return {name: value for name, value in first.items() if value != second[name]}
+
+    choices = difference("paper", "full")
+    assert {"writer.reads_goal", "credit.null_token"} < choices.keys()
+    for name, value in choices.items():
+        assert difference(f"with:{name}", "full") == difference("paper", f"without:{name}") == {name: value}
 
 
 def test_an_unknown_arm_is_refused():
