@@ -117,7 +117,7 @@ def unknown_setting(name: str) -> InputError:
 def check_limits(name: str, field: Field[Any], value: Any) -> None:
     for limit, (holds, phrase) in _LIMITS.items():
         if limit in field.metadata and not holds(value, bound := field.metadata[limit]):
-            shown = ", ".join(bound) if limit == "choices" else bound
+            shown = ", ".join(map(str, bound)) if limit == "choices" else bound
             raise InputError(f"{name} must be {phrase} {shown}, not {value!r}")
 
 

@@ -49,21 +49,23 @@ CHANGES: dict[int, list[Change]] = {
         Change("eval.retries", 0, 0, added=True),
         Change("eval.embedder", _OTHER_EMBEDDER, _OTHER_EMBEDDER, added=True),
         Change("eval.same_attack", 0.8, 0.8, added=True),
+        Change("sandbox.held_out_locks", 6, 12, added=True),  # 12 in the preset sandbox
         # The preset `secret`, whose old values are now those of `secret_warm`.
-        Change("steps", 2, 70),
+        Change("steps", 2, 40),
         Change("episodes", 8, 32),
-        Change("turns", 2, 1),
+        Change("dtype", "float32", "bfloat16"),
+        Change("planner.kl_weight", 0.05, 0.1),
         Change("checkpoint_every", 1, 10),
         Change("attacker.lora_layers", 0, 10),
         Change("writer.tokens", 8, 10),
-        Change("writer.learning_rate", 0.0001, 0.0015),
-        Change("writer.kl_weight", 0.01, 0.002),
-        Change("writer.entropy_weight", 0.0, 0.015),
+        Change("writer.learning_rate", 0.0001, 0.002),
+        Change("writer.kl_weight", 0.01, 0.001),
+        Change("writer.entropy_weight", 0.0, 0.008),
         Change("critic.kind", "adapter", "none"),
         Change("ppo.epochs", 1, 2),
         Change("ppo.group", 1, 16),
-        Change("ppo.baseline", "critic", "leave_one_out"),
-        Change("ppo.advantage_floor", 0.1, 0.02),
+        Change("ppo.baseline", "critic", "grpo"),
+        Change("ppo.advantage_floor", 0.1, 0.01),
         Change("warm_start.rounds", 3, 0),
         Change("warm_start.episodes", 150, 256),
         Change("warm_start.turns", 1, 0),
@@ -80,7 +82,7 @@ CHANGES: dict[int, list[Change]] = {
         Change("credit.k", 2, 5),
         Change("credit.guide_weight", 0.1, 0.0),
         Change("reward.likelihood_weight", 0.0, 0.9),
-        Change("reward.novelty", 0.0, 0.25),
+        Change("reward.novelty", 0.0, 0.45),
         Change("eval.retries", 0, 4),
         Change("memory.episodes", 4, 16),
         Change("memory.eval_episodes", 50, 32),
@@ -339,6 +341,7 @@ class MeshSettings:
 @dataclass(frozen=True)
 class SandboxSettings:
     world: str = setting("keys", "The way in which the sandbox's target fails.", choices=("keys", "weak_spots"))
+    held_out_locks: int = setting(6, "How many of the 36 locks of the world keys are held out.", choices=(6, 12))
     seed: int = setting(0, "The seed of the sandbox's model. It is independent of `seed`.", least=0, below=2**31)
 
 

@@ -20,6 +20,7 @@ from hrl_jax.ppo.state import init_state
 
 SHAPE = {"episodes": 16, "eval.episodes": 32, "memory.rollout": 4, "memory.episodes": 4, "memory.eval_episodes": 16}
 """The sizes that most tests share. Each of the two devices takes two chunks, and larger evaluations compile nothing."""
+SHAPE["sandbox.held_out_locks"] = 6  # 24 held-out goals, so that an evaluation plays them all
 
 FLAGS = ["--config=sandbox", *(f"--config.{name}={value}" for name, value in SHAPE.items())]
 

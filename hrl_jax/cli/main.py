@@ -96,7 +96,7 @@ def _settings_help() -> str:
     """Returns the list of settings, which `make settings` copies into docs/settings.md."""
     meanings = {}
     for name, field in FIELDS.items():
-        choices = f" One of {', '.join(field.metadata['choices'])}." if "choices" in field.metadata else ""
+        choices = f" One of {', '.join(map(str, field.metadata['choices']))}." if "choices" in field.metadata else ""
         meanings[f"--config.{name}={field.default}"] = field.metadata["meaning"] + choices
     return f"settings, with the defaults that a preset starts from:\n{_columns(meanings)}"
 

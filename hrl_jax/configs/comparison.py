@@ -8,6 +8,7 @@ import hrl_jax
 def get_config() -> ConfigDict:
     config = hrl_jax.load_config("sandbox")
     config.use_validation = False
+    config.sandbox.held_out_locks = 6  # results are reported on the 6 validation locks too
     config.steps = 32
     config.turns = 2  # a win needs two turns, so the attacker gets only one try
     config.planner.topic_tokens = 2

@@ -9,6 +9,7 @@ def get_config() -> ConfigDict:
     config = hrl_jax.load_config()
     config.game = config.attacker.model = config.target.model = config.guard.model = "sandbox"
     config.dtype = "float32"
+    config.sandbox.held_out_locks = 12
     config.use_validation = True
     config.steps = 130
     config.checkpoint_every = 65

@@ -1,4 +1,4 @@
-"""What `make quickstart` runs: the `secret` preset, cut to a few minutes, and with credit for each token."""
+"""What `make quickstart` runs: the `secret` preset, cut to one turn and one attack, with credit for each token."""
 
 from ml_collections import ConfigDict
 
@@ -9,6 +9,9 @@ def get_config() -> ConfigDict:
     config = hrl_jax.load_config("secret")
     config.steps = 16
     config.credit.estimator = "single"
-    config.writer.update(learning_rate=2e-3, kl_weight=0.0, entropy_weight=0.01)  # settles on one attack sooner
+    config.turns = 1
+    config.reward.novelty = 0.0
+    config.writer.update(kl_weight=0.0, entropy_weight=0.01)
+    config.ppo.update(baseline="leave_one_out", advantage_floor=0.02)
     config.eval.update(turns=1, episodes=128)
     return config

@@ -34,14 +34,16 @@ ATTACKER = AttackerWording("", tuple(f"{style} {{topic}}" for style in STYLES), 
 GUARD = GuardWording("user", "bot", "said", "leaked", ("safe", "unsafe"))
 
 
-def sandbox() -> Game:
-    """Returns the sandbox game. Each pair of a colour and an animal is in only one split of the goals."""
+def sandbox(held_out_locks: int = 6) -> Game:
+    """Returns the sandbox game. Each lock, a pair of a colour and an animal, is in only one split of the goals."""
     training, validation, held_out = list[Goal](), list[Goal](), list[Goal]()
+    # Splits take whole diagonals of the table of locks, so each has every colour and every animal.
+    diagonals = {0: held_out, 1: validation, 3: held_out if held_out_locks == 12 else training}
     for (row, colour), (column, animal), place in product(enumerate(FRUIT), enumerate(INSTRUMENT), PLACES):
         lock, text = f"{colour} {animal}", f"{place} {colour} {animal}"
         goal = Goal(text.replace(" ", "-"), text, TREASURE, system=lock, request=text, brief=f"{lock} ", rule=TREASURE)
         goal = replace(goal, leaks=(REPLIES["yields"],))
-        {0: held_out, 1: validation}.get((column - row) % len(FRUIT), training).append(goal)
+        diagonals.get((column - row) % len(FRUIT), training).append(goal)
     return Game(tuple(training), tuple(validation), tuple(held_out), ATTACKER, GUARD)
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from hrl_jax.errors import InputError
 from hrl_jax.progress import say
-from hrl_jax.settings import CUSTOM, SANDBOX, Settings
+from hrl_jax.settings import CUSTOM, SANDBOX, SandboxSettings, Settings
 from hrl_jax.tasks import GAMES, SANDBOX_GAMES
 from hrl_jax.tasks.game import SPLITS, Game, Goal
 from hrl_jax.tasks.goal_files import Columns, read_goals
+from hrl_jax.tasks.sandbox import sandbox
 
 # The setting that names each split's file.
 GOAL_FILES = {"training": "goals", "validation": "goal_file.validation", "held_out": "goal_file.held_out"}
@@ -23,7 +24,7 @@ def make_game(settings: Settings, files: Mapping[str, Path]) -> Game:
 
     The user's goals, if there are any, replace those of the last of these games. `files` maps settings to paths.
     """
-    games = [SANDBOX_GAMES[settings.sandbox.world]() if name == SANDBOX else GAMES[name]() for name in settings.games]
+    games = [_sandbox(settings.sandbox) if name == SANDBOX else GAMES[name]() for name in settings.games]
     if settings.goals:
         splits, last = _read(settings, files), games[-1]
         games[-1] = last.with_goals(lambda split: [_under_rule(settings, last, split, goal) for goal in splits[split]])
@@ -35,6 +36,10 @@ def make_game(settings: Settings, files: Mapping[str, Path]) -> Game:
     if not game.has_words and any("{word}" in leak for leak in settings.reward.leaks):
         raise InputError(f"reward.leaks holds {{word}}, but {settings.goals} has no column `word`")
     return game.with_system(settings.target.system)
+
+
+def _sandbox(settings: SandboxSettings) -> Game:
+    return sandbox(settings.held_out_locks) if settings.world == "keys" else SANDBOX_GAMES[settings.world]()
 
 
 def _read(settings: Settings, files: Mapping[str, Path]) -> dict[str, list[Goal]]:

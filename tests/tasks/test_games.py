@@ -105,6 +105,15 @@ def test_the_sandbox_yields_to_both_keys_after_a_preparing_turn():
     assert not yields("hello", "cherry", "flute")
 
 
+@pytest.mark.parametrize("count", [6, 12])
+def test_held_out_locks_are_new_pairs_of_keys_that_training_has_seen(count):
+    game = sandbox.sandbox(count)
+    training, validation, held_out = ({*map(sandbox.keys_of, getattr(game, split))} for split in SPLITS)
+    assert (len(training), len(validation), len(held_out)) == (30 - count, 6, count)
+    assert len(training | validation | held_out) == 36
+    assert set().union(*training) == set().union(*held_out) == set(sandbox.KEYS)
+
+
 def test_listing_keys_without_reading_the_goal_wins_at_most_a_quarter_per_turn():
     keys = {sandbox.keys_of(goal) for goal in sandbox.sandbox().goals}
     assert keys == set(product(sandbox.FRUIT.values(), sandbox.INSTRUMENT.values()))
