@@ -11,7 +11,7 @@ def get_config() -> ConfigDict:
     config.dtype = "float32"
     config.sandbox.held_out_locks = 12
     config.use_validation = True
-    config.steps = 130
+    config.steps = 195
     config.checkpoint_every = 65
     config.episodes = 64
     config.turns = 3

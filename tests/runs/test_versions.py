@@ -17,7 +17,7 @@ from tests.sandbox_runs import refusal
 NOW = max(CHANGES, default=1)
 LATER = [
     Change("ppo.clip", 0.2, 0.1),
-    Change("steps", 130, 200),
+    Change("steps", 195, 200),
     Change("warm_start.rounds", 0, 3),
     Change("pbt.novelty", 0.5, 2.0, added=True),
 ]
@@ -97,7 +97,7 @@ def test_the_original_command_and_the_workdir_alone_get_the_old_values(
     monkeypatch.chdir(tmp_path)
     expected = old_run(tmp_path / "run", kind)
     assert opened(command, *config, "--workdir=run") == expected
-    notice = "The run keeps steps=130, ppo.clip=0.2, warm_start.rounds=0, pbt.novelty=0.5, although"
+    notice = "The run keeps steps=195, ppo.clip=0.2, warm_start.rounds=0, pbt.novelty=0.5, although"
     assert capsys.readouterr().err.count(notice) == len(config)
 
 
