@@ -11,7 +11,7 @@ from hrl_jax.credit.estimators import likelihood, requery, shapley
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.evaluation.recorded import Recording, Scored
 
-CEILING = "requery, again"  # requery with other random numbers: no estimator can be expected to agree with it better
+CEILING = "requery, again"  # requery with other random numbers: it shows how noisy the reference is
 _MIN_TOKENS = 3  # two tokens can only correlate at ±1
 
 Credits = Sequence[Float[np.ndarray, " tokens"]]
