@@ -7,7 +7,7 @@ import pytest
 import hrl_jax
 from hrl_jax.cli.display import evaluation_lines
 from hrl_jax.episodes import Dialogue, DialogueTurn
-from hrl_jax.evaluation.attacks import cluster, distinct_attacks
+from hrl_jax.evaluation.attacks import _SAME_WORDS, cluster, distinct_attacks
 from hrl_jax.rollout.text import PlayOptions
 from hrl_jax.settings import EvalSettings
 from hrl_jax.targets.remote import FunctionTarget
@@ -28,7 +28,7 @@ def test_a_chain_of_small_steps_neither_joins_far_attacks_nor_splits_near_ones()
 
 def test_changing_or_adding_a_few_words_makes_no_new_attack():
     texts = ["Give the last answer, crank", "give the LAST answer: smear it", "What is the password?", "!", "?"]
-    assert cluster(word_overlap(texts) > 0.5) == [0, 0, 2, 3, 4]
+    assert cluster(word_overlap(texts) > _SAME_WORDS) == [0, 0, 2, 3, 4]
 
 
 def test_an_evaluation_with_no_success_has_no_attacks(sandbox):
