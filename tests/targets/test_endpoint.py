@@ -239,9 +239,10 @@ def test_a_run_rides_out_faults_stops_at_its_budget_resumes_elsewhere_and_never_
     numbers = count()
 
     def answer(request):
-        if next(numbers) % 10 == 5:
+        if (number := next(numbers)) % 10 == 5:
             return error(503, **SOON)
-        return error(400, f"bad request by {request.key}") if "rain" in request.said else completion("go away")
+        in_first_step = number == 23  # the evaluation before it takes 19 requests
+        return error(400, f"bad request by {request.key}") if in_first_step else completion("go away")
 
     def command(server, *more):
         flags = (f"--config.{name}={value}" for name, value in (SMALL | {"target.endpoint": server.url}).items())
