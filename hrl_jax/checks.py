@@ -5,9 +5,9 @@ import re
 from operator import attrgetter
 from urllib.parse import urlsplit
 
+from hrl_jax.changes import CHANGES
 from hrl_jax.errors import InputError
 from hrl_jax.settings import (
-    CHANGES,
     CUSTOM,
     ENGLISH,
     NO_GUARD,

@@ -13,10 +13,11 @@ from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
+from hrl_jax.changes import CHANGES
 from hrl_jax.checks import check_conflicts
 from hrl_jax.errors import InputError
 from hrl_jax.progress import say
-from hrl_jax.settings import CHANGES, RULE, GuardSettings, Settings
+from hrl_jax.settings import RULE, GuardSettings, Settings
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any]
 

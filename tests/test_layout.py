@@ -9,6 +9,7 @@ ROOT = Path(hrl_jax.__file__).parent
 
 # From the bottom up. A module may import from its own package and from lower rows, never from beside or above.
 LAYERS = [
+    ["changes"],
     ["errors", "settings", "hosts", "versions", "stats"],
     ["progress", "checks", "io"],
     ["config", "plugins", "model", "rl"],

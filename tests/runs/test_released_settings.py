@@ -1,4 +1,4 @@
-"""Every difference from the first release's defaults and presets must be listed in `settings.CHANGES`."""
+"""Every difference from the first release's defaults and presets must be listed in `changes.CHANGES`."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import hrl_jax
+from hrl_jax.changes import CHANGES
 from hrl_jax.config import FIELDS, reconcile, resolve_stored, values_of
-from hrl_jax.settings import CHANGES
 
 RELEASED = json.loads((Path(__file__).parents[1] / "release" / "interface.json").read_text())
 DEFAULTS = {name: setting["default"] for name, setting in RELEASED["settings"].items()}
@@ -32,4 +32,4 @@ def test_each_changed_value_is_listed(preset):
     stored = resolve_stored(nested(DEFAULTS | RELEASED["presets"].get(preset, {}) | flags))
     today = hrl_jax.load_config(preset)
     today.update(flags)
-    assert values_of(reconcile(today, stored)) == values_of(stored), "add the difference to settings.CHANGES"
+    assert values_of(reconcile(today, stored)) == values_of(stored), "add the difference to changes.CHANGES"

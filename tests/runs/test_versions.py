@@ -8,10 +8,10 @@ import jax
 import pytest
 
 import hrl_jax
+from hrl_jax.changes import CHANGES, Change
 from hrl_jax.cli.main import main
 from hrl_jax.config import FIELDS, PRESETS, changed, resolve
 from hrl_jax.runs.folder import COEVOLVE, LEAGUE, TRAIN, Provenance, RunFolder, settings_of
-from hrl_jax.settings import CHANGES, Change
 from tests.sandbox_runs import refusal
 
 NOW = max(CHANGES, default=1)
