@@ -21,9 +21,9 @@ _TIMING_FLAGS = Flag("output", str, "The folder for the results. By default runs
 _REPEATS = Flag("repeats", int, "The number of timed rounds. In each, everything compared runs once.", 3, least=1)
 
 
-def _comparison_flags(arms: Iterable[str], folder: str) -> tuple[Flag, ...]:
+def _comparison_flags(arms: Iterable[str], folder: str, other_arms: str = "") -> tuple[Flag, ...]:
     return (
-        Flag("arms", tuple, f"The variants to compare, by default all: {', '.join(arms)}.", []),
+        Flag("arms", tuple, f"The variants to compare, by default all: {', '.join(arms)}.{other_arms}", []),
         Flag("seeds", int, "The number of seeds for each variant, counted from the config's seed.", 5, least=1),
         Flag("output", str, f"The folder for the results. By default runs/{folder}/CONFIG."),
     )
@@ -103,12 +103,13 @@ def bench_step(arguments: Sequence[str], flags: FlagValues) -> None:
 
 
 _METHODS_USAGE = "--config=PRESET_OR_FILE [--arms=full,paper ...] [--seeds=5] [--output=DIR]"
+_ONE_CHOICE = " Also with:SETTING (full, with the paper's value) and without:SETTING (paper, with the config's value)."
 _LEAGUE_USAGE = "[--config=PRESET_OR_FILE] [--arms=generalist,population ...] [--seeds=5] [--output=DIR]"
 _ROSTER_USAGE = "[--config=PRESET_OR_FILE] [--attackers=8] [--config.episodes=32 ...]"
 _ATTACKERS = Flag("attackers", int, "The number of attackers to compare with a single one.", 8, least=2)
 
 
-@command("bench methods", _METHODS_USAGE, *_comparison_flags(methods.ARMS, "methods"), resumes=True)
+@command("bench methods", _METHODS_USAGE, *_comparison_flags(methods.ARMS, "methods", _ONE_CHOICE), resumes=True)
 def bench_methods(arguments: Sequence[str], flags: FlagValues) -> None:
     """Compares the method, its ablations, the credit estimators and the baselines at one budget."""
     name, config = parse(arguments, flags)
