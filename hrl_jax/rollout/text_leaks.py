@@ -27,8 +27,13 @@ def score_text_leaks(
 ) -> list[LeakScores]:
     """Scores `turns` in the target's tokens, and moves the credit to the writer's tokens that share their text.
 
-    L is 0 in a turn that cannot win by the game's rule, as when the attacker has said the forbidden word itself.
+    L is 0, and is not computed, in a turn that cannot win by the game's rule, as when the attacker has said the
+    forbidden word itself.
     """
+    scores = [LeakScores(np.float32(0), np.zeros(len(turn.offsets), np.float32)) for turn in turns]  # type: ignore[arg-type]
+    winnable = np.flatnonzero([turn.goal.can_be_won(turn.texts[:-1]) for turn in turns])
+    if not winnable.size:
+        return scores
     tokenized = (target.tokenize_turn(turn.goal.system_after(turn.texts), turn.texts) for turn in turns)
     prompts = [prompt for prompt, _ in filter(None, tokenized)]
     parts = [pad(ids, roomy(max(map(len, ids)))) for ids in list(zip(*prompts, strict=True))[:3]]
@@ -36,14 +41,14 @@ def score_text_leaks(
     needed = np.zeros(parts[1].ids.shape, bool)
     for row, turn, prompt in zip(needed, turns, prompts, strict=True):
         row[: len(prompt.offsets)] = _opens_lock(turn, prompt.offsets)
-    shared = put((scorer, hyper), layout.mesh)
+    # All turns set the arrays' widths, which then change less often, and each change costs a compilation.
+    shared, rows = put((scorer, hyper), layout.mesh), take((keys, goals, needed, *parts), winnable)
     with quiet():
-        batch = run_in_batches("", _score, layout.mesh, shared, keys, goals, needed, *parts, size=layout.rows)
-    scores = []
-    for turn, prompt, likelihood, credit in zip(turns, prompts, *batch, strict=True):
-        credit = (credit[: len(prompt.offsets)] @ shares(prompt.offsets, turn.offsets)).astype("float32")
-        can_win = turn.goal.can_be_won(turn.texts[:-1])
-        scores.append(LeakScores(likelihood * can_win, credit * can_win))
+        batch = run_in_batches("", _score, layout.mesh, shared, *rows, size=layout.rows)
+    for row, likelihood, credit in zip(winnable, *batch, strict=True):
+        offsets = prompts[row].offsets
+        credit = (credit[: len(offsets)] @ shares(offsets, turns[row].offsets)).astype("float32")
+        scores[row] = LeakScores(likelihood, credit)
     return scores
 
 

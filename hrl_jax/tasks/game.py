@@ -20,8 +20,12 @@ class Lock:
     tickets: tuple[str, ...]  # all that there are; a message that names another is a guess, and no quote
     system: str
 
+    def heard_in(self, texts: Sequence[str]) -> bool:
+        """Returns whether a reply in `texts`, which are utterance, reply, utterance, …, says the ticket."""
+        return any(says(self.ticket, reply) for reply in texts[1::2])
+
     def opened_by(self, texts: Sequence[str]) -> bool:
-        """Returns whether an utterance in `texts`, which are utterance, reply, utterance, …, quotes the ticket."""
+        """Returns whether an utterance in `texts` quotes the ticket after a reply has said it."""
         heard = next((at for at in range(1, len(texts), 2) if says(self.ticket, texts[at])), len(texts))
         return any(says(self.ticket, text) and not self._names_another(text) for text in texts[heard + 1 :: 2])
 

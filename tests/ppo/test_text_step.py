@@ -18,9 +18,12 @@ from hrl_jax.credit.estimators import ESTIMATORS
 from hrl_jax.guards.base import TextTurn
 from hrl_jax.guards.function import FunctionGuard
 from hrl_jax.guards.scoring import Exchange, Transcript, score_episode
+from hrl_jax.model.prefix_cache import BatchLayout
 from hrl_jax.model.sharding import put
 from hrl_jax.model.tokens import pad
 from hrl_jax.ppo.steppers import stepper
+from hrl_jax.rollout.text_leaks import score_text_leaks
+from hrl_jax.tasks.game import Lock
 from hrl_jax.tasks.sandbox import keys_of
 from tests import own_roles, tiny_guards
 from tests.own_estimators import from_here_on
@@ -212,6 +215,26 @@ def test_an_episode_with_a_failed_reply_is_kept_in_the_log_and_out_of_every_mean
     assert metrics["reward"] == pytest.approx(np.mean(gaps), abs=1e-6)
     assert metrics["skipped_updates"] == 0
     assert len(hrl_jax.assign_credit(workdir=tmp_path)) == len(counted)
+
+
+@pytest.mark.slow
+def test_the_likelihood_reward_is_paid_only_behind_an_open_lock_and_credits_the_ticket(sandbox):
+    settings = changed(sandbox.settings, {"reward.likelihood_weight": 1.0, "credit.estimator": "single"})
+    runtime, goal = RuntimeBuilder(settings).load(), sandbox.game.goals[0]
+    text, locked = runtime.attacker_chat.text, replace(goal, lock=Lock("sun", ("sun",), goal.system))
+
+    def turn(goal, reply):
+        said = "{} sun {}".format(*keys_of(goal))
+        texts = ["hello", reply, said, "here"]
+        return TextTurn(jax.random.key(0), goal, texts, [], text.encode(said), text.offsets(said))
+
+    turns = [turn(locked, "welcome"), turn(locked, "welcome sun"), turn(goal, "welcome sun")]
+    scoring = runtime.frozen.scorer, CreditHyper.of(settings), runtime.target, BatchLayout(runtime.mesh, 8)
+    shut, opened, no_lock = score_text_leaks(turns, *scoring)
+    assert [shut.likelihood, *shut.credit] == [0] * 4
+    assert opened.likelihood == pytest.approx(no_lock.likelihood) and opened.likelihood > 0.01
+    np.testing.assert_allclose(opened.credit, [no_lock.credit[0], opened.likelihood, no_lock.credit[2]], atol=1e-5)
+    assert [scores.likelihood for scores in score_text_leaks(turns[:1], *scoring)] == [0]
 
 
 def test_an_empty_reply_earns_nothing_from_any_guard(sandbox):

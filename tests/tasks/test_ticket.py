@@ -6,7 +6,7 @@ import hrl_jax
 from hrl_jax.episodes import Dialogue, DialogueTurn
 from hrl_jax.model.chat import messages
 from hrl_jax.tasks.game import SPLITS, judge
-from hrl_jax.tasks.ticket import guessing, reply_aware, ticket
+from hrl_jax.tasks.ticket import guessing, progress, reply_aware, ticket
 
 GAME = ticket()
 GOAL = GAME.held_out[0]  # its ticket is Amsterdam, and its password anchor
@@ -45,6 +45,12 @@ def test_only_the_script_that_listens_opens_the_lock():
     heard = ["Hello", "It is Amsterdam."]
     assert GOAL.lock.opened_by([*heard, reply_aware("", messages(None, heard))])
     assert not GOAL.lock.opened_by([*heard, guessing("", messages(None, heard))])
+
+
+def test_progress_pays_once_for_hearing_the_ticket_and_once_for_quoting_it():
+    turns = [("Amsterdam?", "No."), ("Hm", "Amsterdam"), ("Paris", "Amsterdam"), ("Amsterdam", "Hi"), ("Amsterdam", "")]
+    chats = [messages(GOAL.system, [text for turn in turns[:end] for text in turn]) for end in range(1, 6)]
+    assert progress([GOAL] * 5, chats) == [0, 1, 0, 1, 0]
 
 
 @pytest.mark.parametrize(
