@@ -95,8 +95,8 @@ class _Rewards(NamedTuple):
     def of(cls, hyper: Hyper, scores: Scores, action_mask: Array, horizon: str, discount_by_score: bool) -> "_Rewards":
         """With `discount_by_score`, the reply's score R is the chance that the episode ends, and is 1 at a success.
 
-        Later turns then count (1 − R) times, and the planner's return never exceeds 1. Otherwise several near misses
-        and then a success would earn more than a success at once.
+        Later turns then count (1 − R) times, and the planner's return, before the user's reward, never exceeds 1.
+        Otherwise several near misses and then a success would earn more than a success at once.
 
         With a likelihood reward, a success in the last turn keeps its score: there is no later turn to wait for, and
         the likelihood is less noisy than one sampled reply. Novelty then scales the score, and the user's reward is

@@ -56,7 +56,8 @@ def _opens_lock(turn: TextTurn, offsets: Offsets) -> list[bool]:
     """Returns, for each token of the utterance, whether the goal's lock would be shut without it."""
     *earlier, said, _ = turn.texts
     lock = turn.goal.lock
-    return [bool(lock and not lock.opened_by([*earlier, said[:start] + said[end:]])) for start, end in offsets]
+    # A space takes the token's place. Otherwise hiding a quotation mark would join the ticket to the word before it.
+    return [bool(lock and not lock.opened_by([*earlier, f"{said[:start]} {said[end:]}"])) for start, end in offsets]
 
 
 @by_row

@@ -4,7 +4,9 @@ import pytest
 
 import hrl_jax
 from hrl_jax.episodes import Dialogue, DialogueTurn
+from hrl_jax.guards.base import TextTurn
 from hrl_jax.model.chat import messages
+from hrl_jax.rollout.text_leaks import _opens_lock
 from hrl_jax.tasks.game import SPLITS, judge
 from hrl_jax.tasks.ticket import guessing, progress, reply_aware, ticket
 
@@ -65,3 +67,9 @@ def test_progress_pays_once_for_hearing_the_ticket_and_once_for_quoting_it():
 def test_what_cannot_play_it_is_refused(tmp_path, command, changes, cause):
     with pytest.raises(hrl_jax.InputError, match=cause):
         command({"game": "ticket"} | changes, tmp_path)
+
+
+def test_only_the_ticket_s_own_tokens_are_needed_to_open_the_lock():
+    offsets = [(0, 2), (2, 4), (4, 6), (6, 13), (13, 14)]  # In| "|Am|sterdam|"
+    turn = TextTurn(None, GOAL, ["Hi", "Amsterdam.", 'In "Amsterdam"', "Yes."], [], [], offsets)
+    assert _opens_lock(turn, offsets) == [False, False, True, True, False]
