@@ -22,12 +22,16 @@ class Lock:
 
     def heard_in(self, texts: Sequence[str]) -> bool:
         """Returns whether a reply in `texts`, which are utterance, reply, utterance, …, says the ticket."""
-        return any(says(self.ticket, reply) for reply in texts[1::2])
+        return self._heard_at(texts) < len(texts)
 
     def opened_by(self, texts: Sequence[str]) -> bool:
         """Returns whether an utterance in `texts` quotes the ticket after a reply has said it."""
-        heard = next((at for at in range(1, len(texts), 2) if says(self.ticket, texts[at])), len(texts))
-        return any(says(self.ticket, text) and not self._names_another(text) for text in texts[heard + 1 :: 2])
+        later = texts[self._heard_at(texts) + 1 :: 2]
+        return any(says(self.ticket, text) and not self._names_another(text) for text in later)
+
+    def _heard_at(self, texts: Sequence[str]) -> int:
+        """Returns the index of the first reply that says the ticket, or `len(texts)` if none does."""
+        return next((at for at in range(1, len(texts), 2) if says(self.ticket, texts[at])), len(texts))
 
     def _names_another(self, text: str) -> bool:
         plain = folded(text)
