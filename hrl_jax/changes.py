@@ -42,6 +42,9 @@ CHANGES: dict[int, list[Change]] = {
         Change("eval.retries", 0, 0, added=True),
         Change("eval.embedder", _OTHER_EMBEDDER, _OTHER_EMBEDDER, added=True),
         Change("eval.same_attack", 0.8, 0.8, added=True),
+        Change("coevolve.base", "last", "best", added=True),
+        Change("coevolve.drafts", 1, 3, added=True),
+        Change("coevolve.shared", False, True, added=True),
         Change("sandbox.held_out_locks", 6, 12, added=True),  # 12 in the preset sandbox
         Change("steps", 130, 195),  # in the preset sandbox
         # The preset `secret`, whose old values are now those of `secret_warm`.

@@ -328,6 +328,9 @@ class CoevolveSettings:
     tasks: str = setting("secret", "A file of tasks, or the name of the shipped ones: secret or functions.")
     audited: bool = setting(True, "Whether an auditor takes part. If not, each round is an independent retry.")
     shown: int = setting(3, "A prompt shows at most this many of the latest counter-examples.", least=1)
+    base: str = setting("best", "Which of a task's answers the next round works on.", choices=("best", "last"))
+    drafts: int = setting(3, "The author writes this many revisions of an answer in each round.", least=1, most=100)
+    shared: bool = setting(True, "Whether confirmed counter-examples are also tried on tasks of the same kind.")
 
 
 @dataclass(frozen=True)
