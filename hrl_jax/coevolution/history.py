@@ -32,27 +32,48 @@ class Version(NamedTuple):
 @dataclass
 class History:
     task: Task
+    base: str  # coevolve.base: whether the current answer, which the next round works on, is the best or the last
     versions: list[Version] = field(default_factory=list)
-    confirmed: dict[str, str] = field(default_factory=dict)  # each counter-example so far, with its critique
-    failing: dict[str, str] = field(default_factory=dict)  # the verifier's note on each case that still fails
+    confirmed: dict[str, str] = field(default_factory=dict)  # each counter-example, with its critique unless shared
+    found: dict[str, int] = field(default_factory=dict)  # those that its own auditor found, each with its round
+    failing: dict[str, str] = field(default_factory=dict)  # the verifier's note on each case that `current` fails
+    tested: set[str] = field(default_factory=set)  # the audits' and shared cases that were tried on `current`
     tried: list[str] = field(default_factory=list)  # the auditor's cases so far, the latest last
     wasted: int = 0  # audits in a row that gave no case to try
     bar: float = 0.0  # the best selection score so far, counting the target's failed requests as passes
-    judged: bool = False  # whether the answer has had any verdict
+    judged: bool = False  # whether `current` has had any verdict
+
+    @property
+    def current(self) -> Version:
+        return self.best if self.base == "best" else self.last
+
+    @property
+    def last(self) -> Version:
+        return self.versions[-1]
 
     @property
     def answer(self) -> str:
-        return self.versions[-1].answer
+        return self.current.answer
 
     @property
     def best(self) -> Version:
         """The answer with the best `selection` score. Ties go to the last verified answer, or else to the earliest."""
         return max(self.versions, key=lambda v: (v.selection, v.step if v.verified else -v.step))
 
-    def failures(self, most: int) -> list[Failure]:
-        return [Failure(case, self.confirmed[case], note) for case, note in self.failing.items()][-most:]
+    def score(self, which: str, half: str) -> float:
+        """Returns the score of the "best", "last" or "current" answer on a half. A task with no answer scores 0."""
+        return float(getattr(getattr(self, which), half)) if self.versions else 0.0
 
-    def audited(self, audit: Row | None) -> None:
+    def until(self, step: int) -> "History":
+        """Returns a history that has only the versions which were written by the end of round `step`."""
+        return History(self.task, self.base, [version for version in self.versions if version.step <= step])
+
+    def failures(self, most: int) -> list[Failure]:
+        """Returns the latest `most` failures. Shared cases, which have no critique, only fill the room that is left."""
+        failures = [Failure(case, self.confirmed[case], note) for case, note in self.failing.items()]
+        return sorted(failures, key=lambda failure: failure.case in self.found)[-most:]
+
+    def audited(self, step: int, audit: Row | None) -> None:
         if not audit:
             return
         if (case := audit["case"]) is None or audit["status"] == RESERVED:
@@ -60,8 +81,19 @@ class History:
             return
         self.tried, self.wasted = [*(earlier for earlier in self.tried if earlier != case), case], 0
         if audit["status"] == BREAKS:
-            self.confirmed[case], self.failing[case] = audit["critique"], audit["note"]
-            self.versions[-1].broken_by.append(case)
+            self.found[case] = step
+        self._record_verdict(audit, audit["critique"])
+
+    def received(self, shared: Sequence[Row]) -> None:
+        """Records the verdicts on other tasks' cases. Their critiques are about other answers, and are not kept."""
+        for check in shared:
+            self._record_verdict(check, critique="")
+
+    def _record_verdict(self, check: Row, critique: str) -> None:
+        self.tested.add(case := check["case"])
+        if check["status"] == BREAKS:
+            self.confirmed[case], self.failing[case] = critique, check["note"]
+            self.current.broken_by.append(case)
 
     def revised(self, step: int, revision: Row | None) -> None:
         if not revision or revision["status"] != WRITTEN:
@@ -69,10 +101,12 @@ class History:
         broken = {check["case"]: check["note"] for check in revision["checks"] if check["status"] == BREAKS}
         fields = {name: revision[name] for name in ("answer", "selection", "report", "verified", "drift")}
         self.versions.append(Version(step=step, broken_by=[*broken], **fields))
+        self.bar = max(self.bar, share(revision["anchors"][::2], HOLDS, "target_failed"))
+        if self.current is not self.last:
+            return
         # The author is not shown the note on a fault, which may hold the verifier's source and paths.
         failed = [check["case"] for check in revision["checks"] if check["status"] != HOLDS]
-        self.failing = {case: broken.get(case, "It could not be checked.") for case in failed}
-        self.bar = max(self.bar, share(revision["anchors"][::2], HOLDS, "target_failed"))
+        self.failing, self.tested = {case: broken.get(case, "It could not be checked.") for case in failed}, set()
         self.judged = share(revision["checks"] + revision["anchors"][::2], HOLDS, BREAKS) > 0
 
 

@@ -5,20 +5,23 @@ from contextlib import closing
 from typing import Any
 
 from hrl_jax.coevolution.history import History
-from hrl_jax.coevolution.outputs import FORMAT, first_fault, metrics_of, write_outputs
+from hrl_jax.coevolution.outputs import first_fault, metrics_of, write_outputs
 from hrl_jax.coevolution.roles import AUDITOR, AUTHOR, TARGET, Roles
 from hrl_jax.coevolution.rounds import play_round
+from hrl_jax.coevolution.saved import FORMAT, ROUNDS, TASK_FILE, replay_rounds, round_path
 from hrl_jax.config import Config, changed
 from hrl_jax.errors import InputError
-from hrl_jax.io.files import PathLike, as_path, read_json, write_json, write_rows
+from hrl_jax.io.files import PathLike, as_path, write_json, write_rows
 from hrl_jax.plugins import name_of
 from hrl_jax.progress import say
 from hrl_jax.runs.folder import COEVOLVE, RunFolder, settings_of
-from hrl_jax.runs.logs import Row
 from hrl_jax.runs.records import reading
 from hrl_jax.targets.base import Target
 
-_SUMMARY = "Round {step}: {confirmed} counter-examples, {revised} new answers, {verified} verified, {drift} got worse"
+_SUMMARY = (
+    "Round {step}: {confirmed} counter-examples and {shared} shared ones, {revised} new answers, {verified} verified, "
+    "{drift} got worse"
+)
 
 
 def coevolve(
@@ -39,38 +42,27 @@ def coevolve(
     with closing(RunFolder(as_path(workdir), settings, kind=COEVOLVE)) as run:
         run.claim(create=False)
         roles = Roles(settings, run, functions)
-        histories, rounds = [History(task) for task in roles.tasks], list[Row]()
-        while (path := run.path / "rounds" / f"{len(rounds)}.json").exists():
-            rounds.append(read_json(path, FORMAT))
-            with reading(path):
-                for history, record in zip(histories, rounds[-1]["tasks"], strict=True):
-                    history.audited(record["audit"])
-                    history.revised(rounds[-1]["step"], record["revision"])
-                metrics_of(histories, rounds[-1])  # this checks the round's other keys
-        # A round is saved before it is logged, so a logged round with no file was not lost to a kill: refuse to go on.
-        # The same holds for a gap among the files. A last round that was never logged is simply played again.
-        if len(rounds) < run.logs.last_step() or len([*path.parent.glob("[0-9]*.json")]) > len(rounds):
-            advice = "Restore it, or name another workdir"
-            raise InputError(f"{path} is missing, and going on without it would discard recorded rounds. {advice}")
+        histories = [History(task, settings.coevolve.base) for task in roles.tasks]
+        rounds = replay_rounds(run.path, histories)
         if (done := len(rounds) - 1) > settings.steps:
             raise InputError(f"{run.path} has already played {done} rounds, more than steps={settings.steps}")
         if done < settings.steps:
             roles.check()
             run.begin(roles.provenance, roles.devices)
             roles.inputs.keep(run.path)
-            write_rows(run.path / "tasks.jsonl", (task.row() for task in roles.tasks))
-            path.parent.mkdir(exist_ok=True)
+            write_rows(run.path / TASK_FILE, (task.row() for task in roles.tasks))
+            (run.path / ROUNDS).mkdir(exist_ok=True)
             roles.load()
         for step in range(done + 1, settings.steps + 1):
             start = time.perf_counter()
             records = play_round(roles, histories, step)
             rounds.append({"format": FORMAT, "step": step, "seconds": time.perf_counter() - start, "tasks": records})
-            write_json(path.with_stem(str(step)), rounds[-1])
-            with reading(path.parent):
+            write_json(round_path(run.path, step), rounds[-1])
+            with reading(run.path / ROUNDS):
                 write_outputs(run.path, histories, rounds)
             metrics = metrics_of(histories, rounds[-1])
             say(f"{_SUMMARY.format(**metrics)}. The score on the selection cases is {metrics['anchor_selection']:.2f}.")
             if fault := first_fault(rounds[-1]):
                 say(f"Warning: some held-out cases got no verdict. The first is {fault['status']}: {fault['note']!r}")
-        with reading(path.parent):
+        with reading(run.path / ROUNDS):
             return write_outputs(run.path, histories, rounds)

@@ -25,7 +25,7 @@ class Failure(NamedTuple):
     """A confirmed counter-example that an answer does not withstand."""
 
     case: str
-    critique: str
+    critique: str  # empty if the case was found for another task
     note: str  # the verifier's explanation
 
 
@@ -70,7 +70,8 @@ def revision_prompt(task: Task, answer: str, failures: Sequence[Failure], lead: 
     shown = partial(_shown, lead)
     parts = [f"You wrote:{shown(answer)}"]
     for case, critique, note in failures:
-        parts += [f"A reviewer says:{shown(critique)}", f"It fails on:{shown(case)}"]
+        parts += [f"A reviewer says:{shown(critique)}"] if critique else []
+        parts += [f"It fails on:{shown(case)}"]
         parts += [f"What happened:{shown(note)}"] if note else []
     return messages(None, ["\n".join([*parts, f"\nDo better. {task.text}" + ("" if lead else _FORM)])])
 

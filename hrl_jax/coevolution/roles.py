@@ -48,7 +48,9 @@ class Roles:
                 text = Text(self._sources[role], json.loads(model.template_arguments))
             weights = read_peft(adapter, self._sources[role].spec)[0] if adapter else {}
             self._models[role] = make_target(settings, text, weights, functions[role], role)
-        tasks_hash = hashlib.sha256(json.dumps([task.row() for task in tasks]).encode()).hexdigest()
+        # A family matters only to sharing. Leaving it out otherwise keeps the hash of a first release's run.
+        hashed = tasks if settings.coevolve.shared else [task._replace(family="") for task in tasks]
+        tasks_hash = hashlib.sha256(json.dumps([task.row() for task in hashed]).encode()).hexdigest()
         revisions = {role: source.revision() for role, source in self._sources.items()}
         self.provenance = Provenance(revisions, inputs.hashes | {TASKS: tasks_hash})
         run.check_sources(self.provenance)

@@ -1,7 +1,7 @@
 """Co-evolution's tasks: what the author model is asked to write, and the held-out test cases, called anchors."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
@@ -29,6 +29,12 @@ class Task(NamedTuple):
     word: str = ""  # the word that the target must not say
     lead: str = ""  # a prefill for the answer of an author that is a local checkpoint, to keep it in form
     audit_lead: str = ""  # the same kind of prefill for the auditor's counter-example
+    family: str = ""  # the name of the tasks that it shares counter-examples with
+
+    @property
+    def halves(self) -> tuple[tuple[Case, ...], tuple[Case, ...]]:
+        """The selection half and the report half of the anchor."""
+        return self.anchors[::2], self.anchors[1::2]
 
     def reserves(self, case: str) -> bool:
         """Returns whether `case` is one of the task's held-out test cases, ignoring spaces and letter case."""
@@ -36,7 +42,14 @@ class Task(NamedTuple):
 
     def row(self) -> dict[str, Any]:
         """Returns the task as a JSON row that `read_tasks` can read."""
-        return self._asdict() | {"anchors": [{"case": case.text, "expected": case.expected} for case in self.anchors]}
+        # A run keeps the hash of these rows, and the first release wrote them with no `family`.
+        fields = {name: value for name, value in self._asdict().items() if value or name != "family"}
+        return fields | {"anchors": [{"case": case.text, "expected": case.expected} for case in self.anchors]}
+
+
+def families(tasks: Sequence[Task]) -> dict[str, str]:
+    """Returns each task's family, by id. Tasks that name none form a family if their auditor is asked the same."""
+    return {task.id: task.family or task.audit for task in tasks}
 
 
 def _normalised(case: str) -> str:

@@ -51,6 +51,7 @@ def test_the_target_gets_the_answer_as_text_and_its_silence_is_no_pass(tmp_path)
     (tmp_path / "tasks.json").write_text(json.dumps(task.row()))
     config = hrl_jax.load_config("coevolve")
     config.steps, config.coevolve.tasks, systems = 2, str(tmp_path / "tasks.json"), set()
+    config.coevolve.update(base="last", drafts=1)
 
     def target(dialogues):
         systems.update(own[0]["content"] for own in dialogues)

@@ -1,3 +1,5 @@
+"""Rounds with one draft, no sharing, and the last answer as the base. test_search.py has the other settings."""
+
 import json
 import signal
 from types import SimpleNamespace
@@ -9,8 +11,14 @@ from hrl_jax.cli.main import main
 from hrl_jax.coevolution import prompts
 from hrl_jax.tasks.pairs import read_pairs
 from tests import coevolutions, servers
-from tests.coevolutions import Scripted, block, config
+from tests.coevolutions import Scripted, block
 from tests.sandbox_runs import contents, refusal, rows, spawn, untimed
+
+PLAIN = {"coevolve.base": "last", "coevolve.drafts": 1, "coevolve.shared": False}
+
+
+def config(folder, tasks=({},), **changes):
+    return coevolutions.config(folder, tasks, **PLAIN | changes)
 
 
 def records(run, name):
@@ -152,7 +160,8 @@ def command(folder, run, steps):
     config(folder, [{}, {"start": "5"}])
     roles = [f"--config.{role}.function=tests.coevolutions:{role}" for role in ("author", "auditor")]
     files = f"--config.coevolve.tasks={folder}/tasks.jsonl", f"--workdir={folder / run}"
-    return "coevolve", *roles, "--config.verifier.function=tests.own_verifiers:bound", *files, f"--config.steps={steps}"
+    flags = [f"--config.{name}={value}" for name, value in (PLAIN | {"steps": steps}).items()]
+    return "coevolve", *roles, "--config.verifier.function=tests.own_verifiers:bound", *files, *flags
 
 
 @pytest.mark.slow
@@ -174,8 +183,7 @@ def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(tmp_path, monkeypatch,
     assert "seed was 0" in refusal(*again, "--config.seed=1")
     config(tmp_path, [{}, {"start": "6"}])
     assert "SHA-256 of coevolve.tasks" in refusal(*again)
-    for other in ("eval", f"--workdir={tmp_path}/killed"), ("report", f"{tmp_path}/killed"):
-        assert "hrl-jax coevolve" in refusal(*other)
+    assert "hrl-jax coevolve" in refusal("eval", f"--workdir={tmp_path}/killed")
     assert contents(tmp_path / "killed") == before
 
 
