@@ -181,7 +181,8 @@ def coevolution_lines(result: dict[str, Any]) -> list[str]:
         selection, report = (with_interval(result[name][half]) for half in ("selection", "report"))
         lines.append(f"  {label:<7}  {selection:<18}  {report}")
     lines.append("")
-    labels = {"audits": "Counter-examples", "revisions": "The author's answers", "no_verdict": "Checks with no verdict"}
+    labels = {"audits": "Counter-examples", "shared": "Counter-examples shared by other tasks"}
+    labels |= {"revisions": "The author's drafts", "no_verdict": "Checks with no verdict"}
     for name, label in labels.items():
         if counts := result[name].most_common():
             lines.append(f"{label}: {', '.join(f'{count} {status}' for status, count in counts)}")
@@ -194,3 +195,25 @@ def coevolution_lines(result: dict[str, Any]) -> list[str]:
         more = f", and {len(drifts) - _MOST_DRIFTS} more" if len(drifts) > _MOST_DRIFTS else ""
         lines.append(f"These tasks drifted below their best score: {', '.join(drifts[:_MOST_DRIFTS])}{more}")
     return [*lines, f"{result['verified']} revision(s) were verified."]
+
+
+def auditor_lines(result: dict[str, Any]) -> list[str]:
+    """Formats the result of `hrl-jax bench auditor`."""
+    difference, arms = result["difference"], result["table"]
+    scores = {"first": "first answers, report half", "selection": "best answers, selection half"}
+    scores |= {"report": "best answers, report half", "gain": "best minus first, report half"}
+    counts = {"drafts": "drafts", "checks": "checks of answers", "confirmed": "counter-examples"}
+    counts |= {"shared": "shared counter-examples", "verified": "verified revisions", "seconds": "seconds"}
+    rows = {"": [arm["arm"] for arm in arms]}
+    rows |= {label: [with_interval(arm[name]) for arm in arms] for name, label in scores.items()}
+    rows |= {f"{label} per seed": [f"{arm[name]:,.0f}" for arm in arms] for name, label in counts.items()}
+    width, seeds = max(map(len, rows)), difference["over_seeds"]
+    lines = ["The answers pass this share of hidden test cases, over {tasks} task(s).".format(**difference)]
+    lines += ["The 95% intervals take each of {families} family(ies) of tasks as one observation.".format(**difference)]
+    lines += [f"  {label:<{width}}  {audited:<22}  {retries}" for label, (audited, retries) in rows.items()]
+    lines += ["", f"The auditor's effect on the report half, audited minus retries: {with_interval(difference)}"]
+    if not difference["interval"]:
+        lines.append("An interval needs five or more families, whose results are not all equal.")
+    if seeds["interval"]:
+        lines.append(f"For these tasks alone, over {len(seeds['seeds'])} seeds: {with_interval(seeds)}")
+    return lines
