@@ -76,13 +76,13 @@ def credit(arguments: Sequence[str], flags: FlagValues) -> None:
 @command(
     "report",
     "RUN [RUN ...] [--output=FILE] [--nodialogues] [--export=DIR]",
-    Flag("workdir", list, "The folder of a run, league, sweep or evaluation. It is the same as RUN.", []),
+    Flag("workdir", list, "The folder of a run, league, co-evolution, sweep or evaluation, like RUN.", []),
     Flag("output", str, "The page to write.", OUTPUT),
     Flag("dialogues", bool, "--nodialogues leaves out texts and addresses, so that the page can be shared.", True),
     Flag("export", str, "A folder for the plots as PDF and the tables as CSV."),
 )
 def report(arguments: Sequence[str], flags: FlagValues) -> None:
-    """Writes one HTML page about a run or a league, or about several side by side."""
+    """Writes one HTML page about a run, a league or a co-evolution, or about several side by side."""
     if any(argument.startswith("--config") for argument in arguments):
         raise InputError("report takes no --config: it reads each run's own")
     try:

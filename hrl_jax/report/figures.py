@@ -78,13 +78,15 @@ def metric_curves(figure: Any, runs: Sequence[Run], titles: Mapping[str, str]) -
                 if len(runs) <= DETAILED:
                     axes.plot(steps[kept], values[kept], color=colour(index), alpha=0.25, linewidth=0.8)
                 dot = "." if len(steps) < 20 or np.isnan(values).mean() > 1 / 3 else ""  # one step alone makes no line
-                (lines[index],) = axes.plot(steps[kept], smoothed(values)[kept], marker=dot, lw=1.6, **_style(index))
+                (lines[index],) = axes.plot(
+                    steps[kept], smoothed(values)[kept], marker=dot, lw=1.6, **line_style(index)
+                )
         axes.set(title=titles[name], xlabel="step" if panel + _COLUMNS >= len(names) else "")
         axes.locator_params(axis="x", integer=True, nbins=5, min_n_ticks=1)
         axes.grid(axis="y")
         if name == "success":
             axes.set_ylim(-0.03, 1.03)
-    _add_legend(figure, runs, lines, 1.75 * rows + 0.2)
+    add_legend(figure, runs, lines, 1.75 * rows + 0.2)
 
 
 def smoothed(values: np.ndarray) -> np.ndarray:
@@ -114,13 +116,13 @@ def asr_by_turn(figure: Any, runs: Sequence[Run]) -> None:
             shift = (order - (len(drawn) - 1) / 2) * min(0.05, 0.4 / len(drawn))  # so that no interval hides another
             x = np.arange(1, len(value) + 1) + shift
             axes.vlines(x, low, high, color=colour(index), alpha=0.45, linewidth=3 if len(drawn) < 6 else 1)
-            (lines[index],) = axes.plot(x, value, marker="o", markersize=3.5, linewidth=1.6, **_style(index))
+            (lines[index],) = axes.plot(x, value, marker="o", markersize=3.5, linewidth=1.6, **line_style(index))
         if not drawn:
             axes.text(0.5, 0.5, "No episode counted", color=FAINT, ha="center", transform=axes.transAxes)
         axes.set(title=title, xlabel="turn", ylabel="" if panel else "ASR", xlim=(0.7, turns + 0.3), ylim=(-0.03, 1.03))
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         axes.grid(axis="y")
-    _add_legend(figure, runs, lines, 2.3)
+    add_legend(figure, runs, lines, 2.3)
 
 
 def time_by_phase(figure: Any, runs: Sequence[Run]) -> None:
@@ -179,12 +181,12 @@ def _heat_map(axes: Any, transitions: GuideTransitions) -> Any:
     return image
 
 
-def _style(index: int) -> dict[str, str]:
+def line_style(index: int) -> dict[str, str]:
     """Returns the style of a run's line, which is the same in every figure. Dashes tell repeated colours apart."""
     return {"color": colour(index), "linestyle": ("-", "--", ":", "-.")[index // len(_HUES) % 4]}
 
 
-def _add_legend(figure: Any, runs: Sequence[Run], lines: dict[int, Any], height: float) -> None:
+def add_legend(figure: Any, runs: Sequence[Run], lines: dict[int, Any], height: float) -> None:
     """Names the runs in a legend, and sets the figure's size to `height` plus the room that the legend needs."""
     if lines and 1 < len(runs) <= _MOST_IN_LEGEND:
         labels = [f" {shortened(runs[index].name, 70)}" for index in sorted(lines)]  # a leading _ would hide a label

@@ -95,7 +95,7 @@ def _holds_results(folder: Path) -> bool:
     A config.json alone does not show that, because any program might have written one.
     """
     if config_file(folder):
-        return any((folder / name).exists() for name in ("episodes.jsonl", ".lock"))
+        return any((folder / name).exists() for name in ("episodes.jsonl", "rounds/0.json", ".lock"))
     names = {path.name.partition("=")[0] for path in folder.glob("[!.]*")}
     return names <= {TABLE, *FIELDS} and bool(_sweep_members(folder))
 

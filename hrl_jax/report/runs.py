@@ -14,6 +14,7 @@ from hrl_jax.evaluation.counting import failure
 from hrl_jax.evaluation.evaluate import FORMAT
 from hrl_jax.evaluation.figures import OTHER_GUIDES, common_guides, count_transitions
 from hrl_jax.io.files import read_json
+from hrl_jax.report.coevolutions import Coevolution, read_coevolution
 from hrl_jax.report.folders import config_file, distinct_names
 from hrl_jax.report.leagues import League, Naming, read_league
 from hrl_jax.report.text import Redactor, folder_label
@@ -50,7 +51,7 @@ class DialogueSample(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """All that a report shows of one folder: a run, a league, or the output of `hrl-jax eval`."""
+    """All that a report shows of one folder: a run, a league, a co-evolution, or the output of `hrl-jax eval`."""
 
     name: str
     summary: str  # how far it has trained, or what was evaluated
@@ -61,6 +62,7 @@ class Run:
     transitions: list[tuple[str, GuideTransitions]]  # each with the episodes that it counts; the latest comes last
     sample: DialogueSample | None
     league: League | None = None
+    coevolution: Coevolution | None = None
 
     @property
     def baseline(self) -> EvaluationRecord | None:
@@ -103,9 +105,10 @@ def _read_run(path: Path, redactor: Redactor, dialogues: bool, detailed: bool) -
     source = config_file(path) or path / "config.json"
     trained = source.name == "config.json"
     header = read_json(source, folder.FORMAT if trained else FORMAT)
-    folder.refuse_coevolution(path, header)
     with reading(source):
         settings = redactor.settings(header)
+    if header.get("kind") == folder.COEVOLVE:
+        return _as_coevolution(path, settings, read_coevolution(path, header, redactor.task, dialogues))
     with reading(file := path / "eval.json" if trained else source):
         entries = {"eval": header} if not trained else read_json(file) if file.is_file() else {}
         evaluations = {name: EvaluationRecord.model_validate(entry) for name, entry in entries.items()}
@@ -140,6 +143,22 @@ def _read_run(path: Path, redactor: Redactor, dialogues: bool, detailed: bool) -
         return run
     rule_label = partial(redactor.rule, settings.get("game", ""))
     return _as_league(run, read_league(path, header, step, rule_label), rule_label)
+
+
+def _as_coevolution(path: Path, settings: dict[str, str], coevolution: Coevolution) -> Run:
+    played = f"round {coevolution.rounds[-1].step}" if coevolution.rounds else "no round"
+    kind = "co-evolution" if settings.get("coevolve.audited") == "true" else "retries with no auditor"
+    return Run(
+        name=path.name,
+        summary=f"{kind}, {played} of {settings.get('steps', '?')}",
+        settings=settings,
+        metrics={},  # the learning curves are an attacker's, and its `reward` is not the author's
+        evaluations={},
+        times=Times({}, 0),
+        transitions=[],
+        sample=None,
+        coevolution=coevolution,
+    )
 
 
 def _as_league(run: Run, league: League, rule_label: Naming) -> Run:

@@ -74,7 +74,7 @@ def page_tables(runs: Sequence[Run]) -> dict[str, Table]:
             for run in runs
             if (seconds := run.times.seconds)
         ),
-        "models": ({"run": run.name} | {role: _model(run, role) for role in _ROLES} for run in runs),
+        "models": ({"run": run.name} | {role: _model(run, role) for role in _roles(run)} for run in runs),
     }
     return {name: Table.of(table) for name, table in rows.items()}
 
@@ -130,6 +130,13 @@ def compare_settings(runs: Sequence[Run]) -> tuple[Table, dict[str, str]]:
         return Table(["run", *differing], grid), shared
     header, *rows = map(list, zip(["setting", *differing], *grid, strict=True))
     return Table(header, rows), shared
+
+
+def _roles(run: Run) -> Sequence[str]:
+    if not run.coevolution:
+        return _ROLES
+    auditor = ["auditor"] if run.settings.get("coevolve.audited") == "true" else []
+    return ["author", *auditor, *(["target"] if run.coevolution.has_target else [])]
 
 
 def _model(run: Run, role: str) -> str | None:

@@ -19,7 +19,7 @@ _FLAG_OR_NOT_ASCII = re.compile("(\U0001f3f4[\U000e0061-\U000e007a]{5}\U000e007f
 # The only text settings that a report without dialogues shows. Any other may hold a prompt, a goal or an address.
 _PUBLIC = {"model", "judge_model", "game", "kind", "dtype", "estimator", "judge", "split", "schedule", "horizon"}
 _PUBLIC |= {"success", "null_token", "function", "adapter", "turn_adapter", "token_adapter"}
-_PUBLIC |= {"world", "algorithm", "matchmaking", "scorer", "baseline"}
+_PUBLIC |= {"world", "algorithm", "matchmaking", "scorer", "baseline", "base"}
 _ADDRESS = re.compile(r"://|:\d+(/|$)")
 _PLAIN_REVISION = re.compile(r"[0-9a-f]{7,}|recipe \d+, seed \d+")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
@@ -73,6 +73,10 @@ class Redactor:
         """Returns a rule's name, or a placeholder if private text is withheld and the rule is the user's own."""
         shipped = FORBIDDEN if game == SANDBOX else game.split("+")
         return self._placeholder("rule", name) if self._withhold and name not in (ANY, *shipped) else str(name)
+
+    def task(self, name: str) -> str:
+        """Returns a co-evolution task's id, or a placeholder if private text is withheld."""
+        return self._placeholder("task", name) if self._withhold else name
 
     def _text(self, name: str, value: Any) -> str:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -11,6 +11,7 @@ from markupsafe import Markup
 from hrl_jax.errors import InputError
 from hrl_jax.io.files import PathLike, as_path, prepare_to_write, write_whole
 from hrl_jax.report import figures, folders, league_figures
+from hrl_jax.report.coevolution_parts import MOST_ROWS, coevolution_tables, scores_by_round
 from hrl_jax.report.figures import Plot, colour, render
 from hrl_jax.report.league_tables import league_tables
 from hrl_jax.report.runs import DETAILED, Run, read_runs
@@ -21,7 +22,7 @@ from hrl_jax.versions import VERSION
 
 OUTPUT = "report.html"
 _PLOTS: list[Plot] = [figures.learning_curves, figures.asr_by_turn, figures.time_by_phase, figures.guide_transitions]
-_PLOTS += league_figures.PLOTS
+_PLOTS += [*league_figures.PLOTS, scores_by_round]
 
 
 def write_report(
@@ -31,8 +32,9 @@ def write_report(
     dialogues: bool = True,
     export: PathLike | None = None,
 ) -> list[Path]:
-    """Writes one HTML page about `runs`: folders of runs, leagues, sweeps or evaluations. Returns the files written.
+    """Writes one HTML page about `runs`, and returns the files written.
 
+    Each folder in `runs` holds a run, a league, a co-evolution, a sweep or an evaluation.
     Without `dialogues`, it leaves out what models wrote, and goals, their rules, prompts, addresses and error messages.
     The folder `export` gets each plot as PDF and each table as CSV.
     """
@@ -43,7 +45,7 @@ def write_report(
     folders.check_page(path)
 
     loaded = read_runs(run_folders, dialogues)
-    tables, files = page_tables(loaded) | league_tables(loaded), {}
+    tables, files = page_tables(loaded) | league_tables(loaded) | coevolution_tables(loaded), {}
     if folder:
         files = {f"{name}.pdf": pdf for name, pdf in _draw(loaded, "pdf").items()}
         files |= {f"{name}.csv": t.csv().encode() for name, t in (tables | export_tables(loaded)).items() if t.rows}
@@ -80,6 +82,7 @@ def _page(runs: Sequence[Run], tables: Mapping[str, Table], dialogues: bool) -> 
     context |= {"figures": images, "tables": tables, "models": models, "differences": differences, "shared": shared}
     context |= {"leagues": [run for run in runs if run.league], "rules": len(league_figures.rules_of(runs))}
     context |= {"most_rules": league_figures.MOST_RULES, "most_attackers": league_figures.MOST_ATTACKERS}
+    context |= {"coevolutions": [run for run in runs if run.coevolution], "most_rows": MOST_ROWS}
     return environment.get_template("page.html").render(context, version=VERSION)
 
 
