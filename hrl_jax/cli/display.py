@@ -209,7 +209,7 @@ def auditor_lines(result: dict[str, Any]) -> list[str]:
     rows |= {f"{label} per seed": [f"{arm[name]:,.0f}" for arm in arms] for name, label in counts.items()}
     width, seeds = max(map(len, rows)), difference["over_seeds"]
     lines = ["The answers pass this share of hidden test cases, over {tasks} task(s).".format(**difference)]
-    lines += ["The 95% intervals take each of {families} family(ies) of tasks as one observation.".format(**difference)]
+    lines += ["The 95% intervals take a family of tasks as one observation, and have {families}.".format(**difference)]
     lines += [f"  {label:<{width}}  {audited:<22}  {retries}" for label, (audited, retries) in rows.items()]
     lines += ["", f"The auditor's effect on the report half, audited minus retries: {with_interval(difference)}"]
     if not difference["interval"]:
