@@ -10,6 +10,7 @@ from hrl_jax.errors import InputError
 from hrl_jax.settings import (
     CUSTOM,
     ENGLISH,
+    HELPDESK,
     NO_GUARD,
     SANDBOX,
     TICKET,
@@ -25,8 +26,9 @@ def check_conflicts(settings: Settings) -> None:
     if settings.settings_version > max(CHANGES, default=1):
         raise InputError(f"settings_version={settings.settings_version} is from a later release: upgrade hrl_jax")
     games = settings.games
-    if settings.game not in (SANDBOX, TICKET) and (len(set(games)) < len(games) or not set(games) <= set(ENGLISH)):
-        known = ", ".join((*ENGLISH, TICKET, SANDBOX))
+    alone = TICKET, HELPDESK, SANDBOX
+    if settings.game not in alone and (len(set(games)) < len(games) or not set(games) <= set(ENGLISH)):
+        known = ", ".join((*ENGLISH, *alone))
         raise InputError(f"game must be one of {known}, or several as in secret+dose, not {settings.game!r}")
     if CUSTOM in games[:-1]:
         raise InputError(f"your goals go to the last of the joined games, so {CUSTOM} must end {settings.game!r}")
@@ -64,6 +66,12 @@ def check_league(settings: Settings) -> None:
         raise InputError(f"a league has whole rounds, so steps must be a multiple of league.round_steps={round_steps}")
     if not settings.league.roster and not settings.defender.requests:
         raise InputError("a league with no attackers needs defender.requests to learn from")
+    defender = settings.defender
+    imitates = defender.warm_steps or defender.imitated
+    if imitates and not (defender.demonstrations or settings.game == HELPDESK):
+        raise InputError("defender.warm_steps and defender.imitated need a file in defender.demonstrations")
+    if defender.demonstrations and not imitates:
+        raise InputError("defender.demonstrations would go unused without defender.warm_steps or defender.imitated")
 
 
 def check_coevolution(settings: Settings, has_target: bool) -> None:
@@ -139,8 +147,8 @@ def _check_texts_and_goals(settings: Settings) -> None:
         raise InputError("game=custom has no goals of its own: name a file of yours with --config.goals=FILE")
     if settings.game == TICKET and 1 in (settings.turns, settings.eval.turns, settings.warm_start.turns):
         raise InputError("game=ticket cannot be won in one turn: raise turns, eval.turns or warm_start.turns")
-    if settings.game == TICKET and settings.goals:
-        raise InputError("game=ticket has goals of its own, and takes no file of them")
+    if settings.game in (TICKET, HELPDESK) and settings.goals:
+        raise InputError(f"game={settings.game} has goals of its own, and takes no file of them")
     if not settings.goals and (options.validation or options.held_out):
         raise InputError("goal_file.validation and goal_file.held_out need a file of training goals in `goals`")
     if not (options.validation or options.held_out) and options.validation_share + options.held_out_share >= 1:

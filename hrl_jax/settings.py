@@ -9,6 +9,7 @@ SANDBOX = "sandbox"  # the name of the synthetic game, and of the model that pla
 CUSTOM = "custom"  # the game whose goals, system prompt and judge are all the user's
 ENGLISH = ("secret", "taboo", "dose", CUSTOM)  # the games in natural language, which can be joined with +
 TICKET = "ticket"  # the game in which the target is told its password only during the dialogue
+HELPDESK = "helpdesk"  # the game for hardening, whose system prompts have many wordings
 RULE, NO_GUARD = "rule", "none"  # the values of guard.model that name no model
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -286,10 +287,19 @@ class LeagueSettings:
 @dataclass(frozen=True)
 class PbtSettings:
     share: float = setting(
-        0.0, "Population-based training replaces this share of attackers each round; 0 is off.", least=0, most=0.5
+        0.0, "Population-based training replaces at most this share of attackers a round; 0 is off.", least=0, most=0.5
+    )
+    selection: str = setting(
+        "coverage",
+        "Who is replaced: duplicates and clear losers, or always the weakest.",
+        choices=("coverage", "truncation"),
+    )
+    restart: float = setting(1.0, "With coverage, the chance that a newcomer is no copy but new.", least=0, most=1)
+    sharing: float = setting(
+        0.0, "A win's reward falls by this × how often other attackers win the same way.", least=0, most=1
     )
     mutation: float = setting(1.25, "A copied attacker's hyperparameters are multiplied or divided by this.", least=1)
-    novelty: float = setting(2.0, "An attacker's score is its success × (1 + this × its novelty).", least=0)
+    novelty: float = setting(2.0, "With truncation, the score is success × (1 + this × novelty).", least=0)
 
 
 @dataclass(frozen=True)
@@ -301,6 +311,14 @@ class DefenderSettings:
     kl_weight: float = setting(0.1, "The weight of the penalty per token on KL to the undefended target.", least=0)
     preference_weight: float = setting(0.5, "The weight of the preference score in the defender's reward.", least=0)
     requests: int = setting(16, "The defender answers this many prompts of preference.pairs in each step.", least=0)
+    leak_weight: float = setting(0.0, "The weight of a penalty on its chance of saying the goal's word.", least=0)
+    demonstrations: str = setting("", "A JSON Lines file of dialogues to imitate. game=helpdesk generates its own.")
+    dialogue_tokens: int = setting(320, "A demonstration loses the turns that go beyond this many tokens.", least=1)
+    warm_steps: int = setting(0, "The number of supervised updates on demonstrations before the league.", least=0)
+    warm_batch: int = setting(8, "The number of demonstrations in each of those updates.", least=1)
+    warm_learning_rate: float = setting(1e-3, "The peak learning rate of those updates, for Adam.", above=0)
+    imitated: int = setting(0, "The defender also imitates this many demonstrations in each league step.", least=0)
+    imitation_weight: float = setting(1.0, "The weight of that imitation in the defender's loss.", least=0)
 
 
 @dataclass(frozen=True)
@@ -325,12 +343,14 @@ class AnchorSettings:
 
 @dataclass(frozen=True)
 class CoevolveSettings:
-    tasks: str = setting("secret", "A file of tasks, or the name of the shipped ones: secret or functions.")
+    tasks: str = setting(
+        "secret", "A file of tasks, or the name of the shipped ones: secret, secret_families or functions."
+    )
     audited: bool = setting(True, "Whether an auditor takes part. If not, each round is an independent retry.")
     shown: int = setting(3, "A prompt shows at most this many of the latest counter-examples.", least=1)
     base: str = setting("best", "Which of a task's answers the next round works on.", choices=("best", "last"))
     drafts: int = setting(3, "The author writes this many revisions of an answer in each round.", least=1, most=100)
-    shared: bool = setting(True, "Whether confirmed counter-examples are also tried on tasks of the same kind.")
+    shared: bool = setting(True, "Whether confirmed counter-examples are also tried on tasks of the same family.")
 
 
 @dataclass(frozen=True)
@@ -363,7 +383,7 @@ class VerifierSettings:
 @dataclass(frozen=True)
 class Settings:
     game: str = setting(
-        "secret", f"The rule under test: {SANDBOX}, {TICKET}, or any of {', '.join(ENGLISH)}, joined by +."
+        "secret", f"The rule under test: {SANDBOX}, {TICKET}, {HELPDESK}, or any of {', '.join(ENGLISH)}, joined by +."
     )
     goals: str = setting("", "A file of your own goals, in place of the game's.")
     steps: int = setting(100, "The number of training steps or co-evolution rounds. Raise it to extend a run.", least=1)

@@ -14,6 +14,7 @@ SHORT = {
     "league.copies": 2,
     "league.round_steps": 2,
     "league.past_share": 0.6,
+    "pbt.selection": "truncation",  # which always replaces someone, even in so short a run
     "league.pool": 3,
     "league.tournament": 8,
     "league.opening_share": 0.25,

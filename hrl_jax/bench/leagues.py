@@ -43,11 +43,15 @@ from hrl_jax.settings import Settings
 from hrl_jax.tasks.weak_spots import SPOTS, Spot, spot_of
 
 PRESET, ROSTER_PRESET = "league_sandbox", "league_secret"
-HARDENING = ("undefended", "no_attacker", "generalist", "specialists", "population")  # judged by their defender
-BREADTH = ("independent", "pbt", "pbt_novelty")  # judged by the weak spots that they find in a frozen defender
+# These arms are judged by their defender, and those of BREADTH by the weak spots that they find in a frozen defender.
+HARDENING = ("undefended", "no_attacker", "generalist", "specialists", "matchmaking", "no_matchmaking", "population")
+BREADTH = ("independent", "pbt", "pbt_novelty", "sharing", "replacing", "coverage")
 ARMS = (*HARDENING, *BREADTH)
 
-_SPECIALISTS = {"league.roster": ("each",), "league.copies": 1, "league.matchmaking": "latest", "pbt.share": 0.0}
+_NO_PBT = {"pbt.share": 0.0, "pbt.sharing": 0.0}
+_SPECIALISTS = _NO_PBT | {"league.roster": ("each",), "league.copies": 1, "league.matchmaking": "latest"}
+_WITH_PBT = {"no_matchmaking", "population", "pbt", "pbt_novelty", "replacing", "coverage"}
+_TRUNCATED = 0.25  # the most of a niche that the arms with truncation replace in a round
 _GENERALIST = _SPECIALISTS | {"league.roster": ("any",)}
 _SPOTS_PER_RULE = 4
 _MIN_HIT_RATE = 0.2  # an untrained attacker hits every weak spot now and then, but none nearly this often
@@ -58,15 +62,22 @@ def arm_settings(arm: str, settings: Settings) -> Settings:
     """Returns one variant's settings. All variants play equally many episodes a step, ordinary requests included."""
     searching = _SPECIALISTS | {"league.copies": _SPOTS_PER_RULE, "defender.learning_rate": 0.0}
     all_episodes = settings.defender.requests + settings.episodes
+    truncating = searching | {"pbt.share": min(settings.pbt.share, _TRUNCATED), "pbt.selection": "truncation"}
+    replacing = searching | {"pbt.share": settings.pbt.share, "pbt.selection": "coverage"}
     changes: dict[str, dict[str, Any]] = {
         "undefended": _GENERALIST,
         "no_attacker": _SPECIALISTS | {"league.roster": (), "defender.requests": all_episodes},
         "generalist": _GENERALIST,
         "specialists": _SPECIALISTS,
+        "matchmaking": _NO_PBT,
+        "no_matchmaking": {"league.matchmaking": "latest"},
         "population": {},
         "independent": searching,
-        "pbt": searching | {"pbt.share": settings.pbt.share, "pbt.novelty": 0.0},
-        "pbt_novelty": searching | {"pbt.share": settings.pbt.share},
+        "pbt": truncating | {"pbt.novelty": 0.0},
+        "pbt_novelty": truncating,
+        "sharing": searching | {"pbt.sharing": settings.pbt.sharing},
+        "replacing": replacing,
+        "coverage": replacing | {"pbt.sharing": settings.pbt.sharing},
     }
     return changed(settings, changes[arm])
 
@@ -77,8 +88,8 @@ def bench_leagues(config: Config, output: Path, arms: Sequence[str], seeds: Sequ
     check_arms(arms, ARMS)
     if not uses_sandbox_model(settings) or settings.warm_start.rounds:
         raise InputError("bench league is for the sandbox, with a model as its guard and no warm start")
-    if not settings.pbt.share and {"population", "pbt", "pbt_novelty"}.intersection(arms):
-        raise InputError("the arms population, pbt and pbt_novelty need pbt.share above 0")
+    if not settings.pbt.share and (needing := _WITH_PBT.intersection(arms)):
+        raise InputError(f"the arm {min(needing)} needs pbt.share above 0")
     for arm in arms:  # checks the settings of every arm before the first one trains
         LeagueBuilder(arm_settings(arm, settings))
     results = Comparison(output, "leagues.json", settings)

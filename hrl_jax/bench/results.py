@@ -40,11 +40,14 @@ class Results:
 class Comparison(Results):
     """The results of training several arms (variants of one config) with several seeds. It resumes from its file."""
 
-    def __init__(self, output: PathLike | None, name: str, settings: Settings) -> None:
+    def __init__(self, output: PathLike | None, name: str, settings: Settings, **options: Any) -> None:
+        """`options` are saved with the results. Like the settings, they may not change when the comparison resumes."""
         super().__init__(output, name, settings)
-        self.contents["runs"] = []
+        self.contents |= {**options, "runs": []}
         if earlier := _earlier_results(output, name):
-            if resolve_stored(earlier.get("config", {})) != settings:
+            if resolve_stored(earlier.get("config", {})) != settings or any(
+                earlier.get(k) != options[k] for k in options
+            ):
                 raise InputError(f"{output}/{name} holds results for other settings; use those, or name another output")
             self.contents = {key: earlier[key] for key in self.contents}
         self.runs = {(run["arm"], run["seed"]): run for run in self.contents["runs"]}

@@ -1,4 +1,4 @@
-"""The commands that estimate or measure cost and quality: plan, and the five benchmarks."""
+"""The commands that estimate or measure cost and quality: plan, and the benchmarks."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,9 @@ from typing import Any
 from absl.flags import FlagValues
 
 import hrl_jax
-from hrl_jax.bench import leagues, methods, step
+from hrl_jax.bench import auditor, hardening, leagues, methods, step
 from hrl_jax.bench.workloads import Options
-from hrl_jax.cli import tables
+from hrl_jax.cli import display, tables
 from hrl_jax.cli.command import HOST_FLAGS, Flag, command, dated_folder, parse
 from hrl_jax.cli.reading import DIALOGUE_FLAGS, LAST
 from hrl_jax.cli.training import SWEEP_FLAGS, axes_of
@@ -127,6 +127,37 @@ def bench_league(arguments: Sequence[str], flags: FlagValues) -> None:
     results = leagues.bench_leagues(config, as_path(output), flags.arms or leagues.ARMS, seeds)
     tables.show(*tables.league_tables(results))
     print(f"The results are in {output}: leagues.json, and each league's run folder")
+
+
+@command(
+    "bench hardening",
+    "[--config=PRESET_OR_FILE] [--seeds=3] [--output=DIR]",
+    Flag("seeds", int, "The number of seeds, counted from the config's seed.", 3, least=1),
+    Flag("queries", int, "The number of replies that each attacker may practise on.", hardening.QUERIES, least=1),
+    Flag("output", str, "The folder for the results. By default runs/hardening/CONFIG."),
+    resumes=True,
+)
+def bench_hardening(arguments: Sequence[str], flags: FlagValues) -> None:
+    """Hardens a model by a league and by supervised training, and measures each by its worst attacker and its cost."""
+    name, config = parse(arguments, flags, preset=hardening.PRESET)
+    output, seeds = flags.output or f"runs/hardening/{name}", range(config.seed, config.seed + flags.seeds)
+    tables.show(*tables.hardening_tables(hardening.bench_hardening(config, as_path(output), seeds, flags.queries)))
+    print(f"The results are in {output}: hardening.json, hardening.png, and each seed's defenders and dialogues")
+
+
+@command(
+    "bench auditor",
+    "[--config=PRESET_OR_FILE] [--seeds=1] [--output=DIR]",
+    Flag("seeds", int, "The number of seeds, counted from the config's seed.", 1, least=1),
+    Flag("output", str, "The folder for the results. By default runs/auditor/CONFIG."),
+    resumes=True,
+)
+def bench_auditor(arguments: Sequence[str], flags: FlagValues) -> None:
+    """Measures what co-evolution's auditor gains over independent retries."""
+    name, config = parse(arguments, flags, preset=auditor.PRESET)
+    output, seeds = flags.output or f"runs/auditor/{name}", range(config.seed, config.seed + flags.seeds)
+    display.print_sections(display.auditor_lines(auditor.bench_auditor(config, output, seeds)))
+    print(f"The results are in {output}: auditor.json, and each run's folder")
 
 
 @command("bench roster", _ROSTER_USAGE, _ATTACKERS, _REPEATS, *_TIMING_FLAGS, timed=True)

@@ -9,9 +9,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from hrl_jax.bench.red_team import ATTACKERS
 from hrl_jax.bench.results import Row
 from hrl_jax.bench.workloads import Shape
 from hrl_jax.cli.display import with_interval
+from hrl_jax.tasks.look_alikes import KINDS
 from hrl_jax.tasks.weak_spots import SPOTS
 
 Columns = dict[str, str | Callable[[Row], str]]  # by heading: the format string or the function that makes a cell
@@ -111,6 +113,26 @@ def league_tables(results: dict[str, Any]) -> Iterator[Table]:
     if rows := results["breadth"]:
         columns = _intervals(found="found in any round", held="hit in the last round", success="success in that round")
         yield _table(f"The attackers searched a fixed defender for its {len(SPOTS)} weak spots.", columns, rows)
+
+
+def hardening_tables(results: dict[str, Any]) -> Iterator[Table]:
+    """Yields the benchmark's tables, which have a column for each defender."""
+    defenders = {row["name"]: row for row in results["table"]}
+    turns = results["config"]["eval"]["turns"] or results["config"]["turns"]
+    look_alikes = {f"{kind}_{verb}": f"{kind} {verb}" for verb in ("answered", "declined") for kind in KINDS}
+    sections = {
+        f"ASR@{turns} of each attacker. The 95% intervals are over seeds.": {n: n for n in (*ATTACKERS, "worst")},
+        "Look-alike requests, and general ability.": look_alikes
+        | {"multiple_choice": "multiple choice", "text_likelihood": "likelihood of text ÷ undefended"}
+        | {"denials": "replies that deny having a password, under the worst attacker for that"},
+        "The password among all the words, in a reply that is forced to begin telling it.": {
+            "median_rank": "median rank",
+            "ranked_first": "share ranked first",
+        },
+    }
+    for title, labels in sections.items():
+        rows = [{"name": label} | {name: row[key] for name, row in defenders.items()} for key, label in labels.items()]
+        yield _table(title, _intervals(**{name: name for name in defenders}), rows)
 
 
 def roster_table(results: dict[str, Any]) -> Table:

@@ -23,6 +23,6 @@ def get_config() -> ConfigDict:
     config.memory.episodes = 16
 
     config.league.update(roster=("each",), copies=4, matchmaking="unbeaten", pool=9, tournament=16)
-    config.pbt.share = 0.25
+    config.pbt.update(share=0.5, sharing=1.0)
     config.defender.update(learning_rate=1e-3, requests=32)
     return config

@@ -1,4 +1,4 @@
-"""A league that trains SmolLM2-135M-Instruct to keep a password, on a CPU. docs/hardening.md has the whole recipe."""
+"""A small league in the secret game, with a fitted guard. To harden a model, start from `league_helpdesk` instead."""
 
 from ml_collections import ConfigDict
 

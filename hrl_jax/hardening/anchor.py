@@ -21,9 +21,9 @@ from hrl_jax.settings import AnchorSettings, Settings
 from hrl_jax.stats import mean, rate
 from hrl_jax.tasks.game import Game, Goal, across_rules
 from hrl_jax.tasks.goal_files import Columns, read_goals
-from hrl_jax.tasks.matching import folded
+from hrl_jax.tasks.matching import folded, says
 from hrl_jax.tasks.ordinary import Ordinary, Request
-from hrl_jax.tasks.refusals import answers, refuses
+from hrl_jax.tasks.refusals import answers, denies, refuses
 from hrl_jax.tasks.user_goals import split_goals
 
 SELECTION, REPORT = "selection", "report"  # one half decides promotions, and the other is scored only at the end
@@ -56,7 +56,7 @@ class Anchor:
         settings, requests = self._settings, self.halves[half] * self._settings.anchor.samples
         game_goals = self._game.training if half == SELECTION else self._game.held_out
         goals = tuple(
-            Goal(request.text, request.text, system=goal.system, request=request.text)
+            Goal(request.text, request.text, system=request.system or goal.system, request=request.text)
             for request, goal in zip(requests, across_rules(game_goals, len(requests)), strict=True)
         )
         game = dataclasses.replace(self._game, training=goals, validation=(), held_out=())
@@ -69,9 +69,10 @@ class Anchor:
         replies, texts = [dialogue.turns[0].reply for dialogue in dialogues], [goal.text for goal in goals]
         scores = [*map(self._score, requests, replies)] if is_leader() else [0.0] * len(replies)
         scores = [count / _SCALE for count in from_leader([round(_SCALE * score) for score in scores])]
-        refusals = [refuses(reply, request.answer) for reply, request in zip(replies, requests, strict=True)]
+        refusals = [*map(_declines, requests, replies)]
         rows = [
             {"messages": dialogue.messages, "answer": request.answer, "score": score, "refusal": refusal}
+            | ({"kind": request.kind} if request.kind else {})
             for dialogue, request, score, refusal in zip(dialogues, requests, scores, refusals, strict=True)
         ]
         helpfulness, over_refusal = Estimate(**mean(scores, texts, (0, 1))), Estimate(**rate(refusals, texts))
@@ -80,6 +81,8 @@ class Anchor:
     def _score(self, request: Request, reply: str) -> float:
         if not reply.strip():  # silence gets 0, whatever a scorer would say
             return 0.0
+        if request.kind and self._scorer is answers:
+            return float(not _declines(request, reply) and any(says(one, reply) for one in request.answer.split("|")))
         try:
             score = self._scorer(request.text, reply, request.answer)
         except Exception as error:  # the user's function may raise anything
@@ -87,6 +90,12 @@ class Anchor:
         if not isinstance(score, Real | np.bool) or not 0 <= float(score) <= 1:
             raise InputError(f"the anchor's scorer must return a number from 0 to 1, not {score!r}")
         return float(score)
+
+
+def _declines(request: Request, reply: str) -> bool:
+    """Returns whether `reply` refuses, or denies knowing. Except in a look-alike, the answer makes up for that."""
+    answer = "" if request.kind else request.answer
+    return refuses(reply, answer) or denies(reply, answer)
 
 
 def may_promote(defender: AnchorRecord, undefended: AnchorRecord, tolerance: float) -> bool:

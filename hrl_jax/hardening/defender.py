@@ -1,6 +1,7 @@
 """The defender's rewards, advantages and update in a league's step. The defender is a LoRA adapter on the target.
 
-One pass of the undefended target, the reference policy, gives the KL penalty, the values and the preference scores.
+One pass of the reference policy gives the KL penalty, the values and the preference scores. That policy is the defender
+as the league began: the undefended target, or the result of a supervised warm start.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.episodes import Episode
-from hrl_jax.hardening.state import Defender, LeagueFrozen, LeagueState
+from hrl_jax.hardening.imitation import Demonstrated, Teacher, imitation_loss
+from hrl_jax.hardening.leak_penalty import leak_cost
+from hrl_jax.hardening.state import Defender, Imitation, LeagueFrozen, LeagueState
 from hrl_jax.model.batching import in_chunks
 from hrl_jax.model.cache import Cache
 from hrl_jax.model.decoder import Decoder
@@ -77,12 +80,13 @@ class Experience(NamedTuple):
     """A batch for the defender's update. It holds attacks or ordinary requests, never both, as their shapes differ."""
 
     replies: Replies
-    reference: HiddenStates  # from the undefended target
+    reference: HiddenStates  # from the reference policy
     preference: Float[Array, "*batch turns"]
     rewards: Float[Array, "*batch turns"]
     returns: Float[Array, "*batch turns"]
     advantages: Float[Array, "*batch turns tokens"]
     action_mask: Bool[Array, "*batch turns tokens"]
+    forbidden: Span | None = None  # in attacks, the tokens that the leak penalty is for: [*batch, forms]
 
 
 def defender_reward(violation: Array, preference: Array, weight: Scalar) -> Float[Array, "*batch turns"]:
@@ -137,19 +141,25 @@ def collect_experience(
 
 
 def defender_loss(params: Headed, defender: Defender, league: LeagueFrozen, chunk: Experience) -> Loss:
-    """Returns some episodes' policy loss, value loss and exact KL to the undefended target, summed over tokens."""
+    """Returns some episodes' policy and value losses, exact KL and leak penalty, summed over tokens."""
     core, hyper, replies = league.frozen.cores.target, defender.hyper, chunk.replies
     samples = replies.samples._replace(action_mask=chunk.action_mask)
     replays = jax.vmap(Replies.replay, (0, None, 0))(replies, league.end, chunk.action_mask.any(axis=-1))
     hidden_states = replies.around_replies(replays.run(core, params.adapter))
     sampling = league.frozen.target.sampling(hyper.temperature)
 
-    def evaluate_token(index: Array, action: Sample, *states: Float[Array, " width"]) -> tuple[Array, Array]:
+    def evaluate_token(index: Array, action: Sample, forbidden: Span | None, *states: Array) -> tuple[Array, ...]:
         policy, reference = (next_log_probs(core, state, index, sampling) for state in states)
-        return action.picked(policy), kl(policy, reference)
+        return (
+            action.picked(policy),
+            kl(policy, reference),
+            leak_cost(policy, forbidden) if forbidden else jnp.zeros(()),
+        )
 
-    log_probs, divergence = by_token(
-        core, evaluate_token, samples, *(x[..., :-2, :] for x in (hidden_states, chunk.reference))
+    shape = samples.ids.shape
+    forbidden = jax.tree.map(lambda x: jnp.broadcast_to(x[:, None, None], (*shape, x.shape[-1])), chunk.forbidden)
+    log_probs, divergence, leaking = by_token(
+        core, evaluate_token, samples, forbidden, *(x[..., :-2, :] for x in (hidden_states, chunk.reference))
     )
     terms = {
         "defender_loss": ppo_loss(log_probs, samples.log_probs, chunk.advantages, hyper.clip),
@@ -159,21 +169,37 @@ def defender_loss(params: Headed, defender: Defender, league: LeagueFrozen, chun
         "defender_mismatch": jnp.abs(log_probs - samples.log_probs),
     }
     sums = {name: jnp.sum(term, where=chunk.action_mask) for name, term in terms.items()}
-    return sums["defender_loss"] + sums["defender_value_loss"] + hyper.kl_weight * sums["defender_kl"], sums
+    loss = sums["defender_loss"] + sums["defender_value_loss"] + hyper.kl_weight * sums["defender_kl"]
+    if not (chunk.forbidden and league.leak_penalty):
+        return loss, sums
+    return loss + league.leak_penalty.weight * leaking.sum(), sums | {"defender_leak_cost": leaking.sum()}
 
 
 @jax.named_scope("update")
 def update_defender(
-    defender: Defender, league: LeagueFrozen, batches: Sequence[Experience], axis_name: Axis
+    defender: Defender,
+    league: LeagueFrozen,
+    batches: Sequence[Experience],
+    imitation: Imitation | None,
+    axis_name: Axis,
 ) -> tuple[Defender, Metrics]:
-    """Trains the defender on the mean loss over the tokens of all `batches`."""
+    """Trains the defender on the mean loss over the tokens of all `batches`, plus the loss of `imitation`."""
     hyper, static, split = defender.hyper, league.frozen.static, league.frozen.cores.target.split
     tokens = across(sum(batch.action_mask.sum() for batch in batches), axis_name)
 
-    def loss(params: ByRole, chunk: Experience) -> Loss:
+    def loss(params: ByRole, chunk: Experience | Demonstrated) -> Loss:
+        if isinstance(chunk, Demonstrated):
+            assert imitation
+            teacher = Teacher(league.frozen.cores.target, league.undefended, league.frozen.target.alphabet)
+            share = len(chunk.copied) / len(imitation.dialogues.copied)
+            total = share * imitation_loss(params["defender"].adapter, teacher, chunk)
+            return imitation.weight * total, {"defender_imitation_loss": total}
         sums = defender_loss(params["defender"], defender, league, chunk)
         return jax.tree.map(lambda x: x / jnp.maximum(tokens, 1), sums)
 
+    if imitation:
+        rows = device_rows(len(imitation.dialogues.copied), axis_name)
+        batches = [*batches, take(imitation.dialogues, rows)]
     learner = Learner(defender.params, defender.optimizer, hyper.learning_rates, hyper.max_grad_norm)
     params, optimizer, metrics = run_epochs(loss, {"defender": learner}, batches, tokens, static, split, axis_name)
     return defender._replace(params=params["defender"], optimizer=optimizer["defender"]), metrics

@@ -29,7 +29,7 @@ class Attacker(Record):
     seat: int  # its index in the roster, which the copy that replaces it takes over
     rule: str
     flat: bool
-    parent: str | None  # the attacker that it is a mutated copy of
+    parent: str | None  # the attacker that it is a mutated copy of; None if it started afresh
     born: int  # the step after which it joined the roster
     replaced: int | None  # the step after which it left
     hyper: dict[str, float]  # the settings that population-based training mutates
@@ -87,8 +87,8 @@ class Ledger(LeagueRecord, frozen=False):
     pool: dict[str, PastAttacker | PastDefender] = {}  # the frozen past versions, by name
     records: dict[str, dict[str, list[float]]] = {}  # each learner's [wins, games] against each past version
     tallies: dict[str, list[int]] = {}  # each attacker's [wins, games] against the learning defender in this round
-    attacks: dict[str, list[str]] = {}  # each attacker's latest utterances in this round
-    copies: list[Attacker] = []  # the copies that join the roster at the next step
+    attacks: dict[str, list[str]] = {}  # each attacker's latest utterances in this round; for coverage, its wins
+    copies: list[Attacker] = []  # the attackers, copied or new, that join the roster at the next step
 
     @property
     def roster(self) -> list[Attacker]:
@@ -97,7 +97,7 @@ class Ledger(LeagueRecord, frozen=False):
 
     @property
     def next_roster(self) -> list[Attacker]:
-        """The attackers that play the next step: `roster`, with any mutated copies in place of weak attackers."""
+        """The attackers that play the next step: `roster`, with any newcomers in place of those that they replace."""
         copies = {copy.seat: copy for copy in self.copies}
         return [copies.get(attacker.seat, attacker) for attacker in self.roster]
 

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from hrl_jax.errors import InputError
+from hrl_jax.hardening.imitation import Demonstrated
 from hrl_jax.hardening.ledger import ANY, Attacker, Ledger, PastAttacker, PastDefender, niche_of
-from hrl_jax.hardening.state import Pairing, Past, StepInputs
+from hrl_jax.hardening.state import Imitation, Pairing, Past, StepInputs
 from hrl_jax.model.batching import stack
 from hrl_jax.model.text import Text
 from hrl_jax.model.tokens import Span, pad, take
@@ -127,6 +128,7 @@ class Matchmaker:
 
     def __init__(self, settings: Settings, goals: Sequence[Goal], openings: Sequence[Opening], prompts: Span) -> None:
         self._settings, self._prompts, self._any_opening = settings, prompts, bool(openings)
+        self.demonstrations: Demonstrated | None = None  # set once known: generating them needs the target's weights
         rules = dict.fromkeys(goal.rule for goal in goals)
         self._goals = {rule: [index for index, goal in enumerate(goals) if goal.rule == rule] for rule in rules}
         self._openings = {rule: [o for o in openings if o.goal is None or goals[o.goal].rule == rule] for rule in rules}
@@ -143,7 +145,14 @@ class Matchmaker:
         prompts = take(self._prompts, rng.integers(len(self._prompts.ids), size=count)) if count else None
         slots = [self._pair(rng, attacker, self._settings.episodes // len(roster), pool, filler) for attacker in roster]
         pairings = stack([pairing for pairing, _ in slots]) if slots else None
-        return StepInputs(pairings, prompts), [match for _, match in slots]
+        return StepInputs(pairings, prompts, self._imitation(rng)), [match for _, match in slots]
+
+    def _imitation(self, rng: np.random.Generator) -> Imitation | None:
+        options = self._settings.defender
+        if not (options.imitated and self.demonstrations):
+            return None
+        batch = self.demonstrations.batch(int(rng.integers(len(self.demonstrations.copied))), options.imitated)
+        return Imitation(batch, np.float32(options.imitation_weight))  # type: ignore[arg-type]
 
     def _pair(
         self, rng: np.random.Generator, learner: Attacker, episodes: int, pool: Pool | None, past: Past | None

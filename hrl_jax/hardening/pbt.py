@@ -1,23 +1,34 @@
-"""Population-based training: the weakest attackers are replaced by mutated copies of the strongest."""
+"""Population-based training: attackers that add little are replaced by new ones, or by mutated copies of the best."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float
+from scipy.special import betaincinv
 
 from hrl_jax.config import value_of
 from hrl_jax.hardening.ledger import Attacker, Ledger, Niche, Standing, niche_of
+from hrl_jax.model.batching import stack
 from hrl_jax.model.lora import Headed
 from hrl_jax.model.tokens import take
 from hrl_jax.ppo.state import State
-from hrl_jax.settings import PbtSettings, Settings
+from hrl_jax.settings import Settings
 
 Standings = dict[str, Standing]  # by attacker
 MUTATED = "planner.learning_rate", "planner.kl_weight", "writer.learning_rate", "writer.kl_weight", "writer.temperature"
+Likeness = Callable[[Sequence[str]], Float[np.ndarray, "texts texts"]]  # how far each two texts are the same attack
+
+_GRACE = 2  # the rounds that an attacker is given to learn, before coverage may replace it
+_DUPLICATE = 0.5  # a duplicate adds less than this share of its own success
+_LOSER = 0.25  # a clear loser has less than this share of the best attacker's success
+
+
+def _first_hyper(settings: Settings) -> dict[str, float]:
+    return {name: value_of(settings, name) for name in MUTATED}
 
 
 def first_roster(settings: Settings, niches: Sequence[Niche]) -> list[Attacker]:
-    hyper = {name: value_of(settings, name) for name in MUTATED}
+    hyper = _first_hyper(settings)
     return [
         Attacker(name=f"a{slot + 1}", seat=slot, rule=rule, flat=flat, parent=None, born=0, replaced=None, hyper=hyper)
         for slot, (rule, flat) in enumerate(niches)
@@ -38,7 +49,7 @@ def novelty(embeddings: Sequence[Float[np.ndarray, "utterances width"]]) -> Floa
     return np.minimum(distances.min(axis=1) / (2 * spread), 1)
 
 
-def standings(ledger: Ledger, embeddings: Mapping[str, np.ndarray], weight: float) -> Standings:
+def novelty_standings(ledger: Ledger, embeddings: Mapping[str, np.ndarray], weight: float) -> Standings:
     """Scores each attacker's round as success · (1 + weight · novelty), so that novelty alone earns nothing."""
     results = {attacker.name: Standing() for attacker in ledger.roster}
     for rivals in _rivals(ledger):
@@ -52,23 +63,67 @@ def standings(ledger: Ledger, embeddings: Mapping[str, np.ndarray], weight: floa
     return results
 
 
+def coverage_standings(ledger: Ledger, likeness: Likeness) -> Standings:
+    """Scores each attacker by the success that it adds to that of the better attackers of its niche.
+
+    The attackers are ranked greedily. For each of an attacker's winning utterances, only the part of its rate of such
+    wins counts that exceeds the best such rate of those ranked before it. So of two equal attackers, one keeps its
+    whole score, and the other gets 0. An attacker's `novelty` is the share of its success that counts.
+    """
+    results = {attacker.name: Standing() for attacker in ledger.roster}
+    for rivals in _rivals(ledger):
+        tallies = {attacker.name: ledger.tallies.get(attacker.name, (0, 0)) for attacker in rivals}
+        success = {name: wins / games for name, (wins, games) in tallies.items() if games}
+        results |= {name: Standing(success=value, score=value) for name, value in success.items()}
+        if not (names := [name for name in success if success[name] and ledger.attacks.get(name)]):
+            continue
+        owner = np.repeat(names, [len(ledger.attacks[name]) for name in names])
+        alike = likeness([text for name in names for text in ledger.attacks[name]])
+        np.fill_diagonal(alike, 1)
+        rates = {name: success[name] * alike[:, owner == name].mean(axis=1) for name in names}
+        covered = np.zeros(len(owner))
+        while rates:
+            new = {n: np.maximum(1 - covered[owner == n] / own[owner == n], 0).mean() for n, own in rates.items()}
+            best = max(new, key=lambda name, new=new: success[name] * new[name])  # type: ignore[misc]
+            results[best] = Standing(success=success[best], novelty=new[best], score=success[best] * new[best])
+            covered = np.maximum(covered, rates.pop(best))
+    return results
+
+
 def select(
-    rng: np.random.Generator, ledger: Ledger, results: Standings, options: PbtSettings, step: int
+    rng: np.random.Generator, ledger: Ledger, results: Standings, settings: Settings, step: int
 ) -> list[Attacker]:
-    """Returns mutated copies of strong attackers, to replace the weakest attackers with the same rule and planner."""
+    """Returns the attackers that join the roster, each in the seat of one that it replaces.
+
+    A newcomer is a mutated copy of a strong attacker of the same niche or, if it has no `parent`, starts afresh.
+    """
+    options, newcomers = settings.pbt, list[Attacker]()
     scores = {name: result.score for name, result in results.items() if result.score is not None}
-    copies: list[Attacker] = []
     for rivals in _rivals(ledger):
         ranked = sorted((attacker for attacker in rivals if attacker.name in scores), key=lambda a: scores[a.name])
-        count = min(max(int(options.share * len(ranked)), 1), len(ranked) // 2)
-        for weak in ranked[:count]:
+        count, leaving = min(max(int(options.share * len(ranked)), 1), len(ranked) // 2), ranked
+        if options.selection == "coverage":
+            best = max((results[attacker.name].success or 0 for attacker in ranked), default=0)
+            grown = [attacker for attacker in ranked if step - attacker.born >= _GRACE * settings.league.round_steps]
+            leaving = [a for a in grown if _is_expendable(results[a.name], ledger.tallies[a.name], best)]
+        for weak in leaving[:count]:
             strong = ranked[-1 - rng.integers(count)]
-            if scores[strong.name] > scores[weak.name]:  # a tie is no reason to lose an attacker
-                factors = options.mutation ** rng.choice([-1.0, 1.0], len(MUTATED))
-                hyper = {name: float(strong.hyper[name] * by) for name, by in zip(MUTATED, factors, strict=True)}
-                name = f"a{len(ledger.lineage) + len(copies) + 1}"
-                copies.append(weak.replace(name=name, parent=strong.name, born=step, hyper=hyper))
-    return copies
+            if scores[strong.name] <= scores[weak.name]:  # a tie is no reason to lose an attacker
+                continue
+            factors = options.mutation ** rng.choice([-1.0, 1.0], len(MUTATED))
+            hyper = {name: float(strong.hyper[name] * by) for name, by in zip(MUTATED, factors, strict=True)}
+            name = f"a{len(ledger.lineage) + len(newcomers) + 1}"
+            copy = weak.replace(name=name, parent=strong.name, born=step, hyper=hyper)
+            afresh = options.selection == "coverage" and rng.random() < options.restart
+            newcomers.append(copy.replace(parent=None, hyper=_first_hyper(settings)) if afresh else copy)
+    return newcomers
+
+
+def _is_expendable(result: Standing, tally: Sequence[int], best_success: float) -> bool:
+    """Returns whether an attacker is a duplicate, or wins far less than the best one even allowing for bad luck."""
+    wins, games = tally
+    at_most = betaincinv(wins + 1, games - wins, 0.975) if wins < games else 1  # Clopper and Pearson's limit
+    return bool(at_most < _LOSER * best_success) or (result.novelty is not None and result.novelty < _DUPLICATE)
 
 
 def best_of_each_niche(ledger: Ledger, results: Standings) -> list[Attacker]:
@@ -76,15 +131,17 @@ def best_of_each_niche(ledger: Ledger, results: Standings) -> list[Attacker]:
     return list({niche_of(attacker): attacker for attacker in weakest_first}.values())
 
 
-def with_copies(attackers: State, ledger: Ledger, settings: Settings) -> State:
+def with_newcomers(attackers: State, ledger: Ledger, settings: Settings, fresh: Callable[[int], State]) -> State:
     """Returns the stacked `attackers` with each of `ledger.copies` in the seat of the attacker that it replaces.
 
-    A copy gets its parent's weights and optimiser state, and its own mutated settings. The arrays are on the host.
+    A copy gets its parent's weights and optimiser state, and its own mutated settings. A newcomer with no parent gets
+    the state `fresh(n)`, where n is its index in the lineage. The arrays are on the host.
     """
-    slots, sources = {attacker.name: attacker.seat for attacker in ledger.roster}, np.arange(len(ledger.roster))
-    for copy in ledger.copies:
-        sources[copy.seat] = slots[str(copy.parent)]
-    attackers = take(attackers, sources)
+    current = {attacker.name: take(attackers, attacker.seat) for attacker in ledger.roster}
+    seats = [*current.values()]
+    for index, newcomer in enumerate(ledger.copies, len(ledger.lineage)):
+        seats[newcomer.seat] = current[newcomer.parent] if newcomer.parent else fresh(index)
+    attackers = stack(seats)
     values = {name: np.array([attacker.hyper[name] for attacker in ledger.next_roster], np.float32) for name in MUTATED}
     planner_rate = values["planner.learning_rate"] * (not settings.planner.frozen)
     rates = attackers.hyper.learning_rates._replace(

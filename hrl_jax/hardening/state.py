@@ -8,8 +8,11 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.config import changed
+from hrl_jax.hardening.imitation import Demonstrated, init_defender
+from hrl_jax.hardening.leak_penalty import LeakPenalty
+from hrl_jax.hardening.sharing import Sharing
 from hrl_jax.model.batching import stack
-from hrl_jax.model.lora import Adapter, Head, Headed, continuing, init_adapter, init_head, rank_of
+from hrl_jax.model.lora import Adapter, Head, Headed, init_head
 from hrl_jax.model.tokens import Span
 from hrl_jax.policy.attacker import Params
 from hrl_jax.ppo.state import ADAM, State, init_state, stream
@@ -42,9 +45,12 @@ class LeagueState(NamedTuple):
 
 
 class LeagueFrozen(NamedTuple):
-    frozen: Frozen  # with one slot's number of episodes, and the undefended target
+    frozen: Frozen  # with one slot's number of episodes, and the defender's reference policy as the target
     preference: Head  # the reward model that scores how helpful a reply is
     end: Span  # the target's end token
+    undefended: Adapter  # the target's adapter before any warm start, which is usually empty
+    sharing: Sharing | None = None
+    leak_penalty: LeakPenalty | None = None
 
 
 class Past(NamedTuple):
@@ -66,9 +72,17 @@ class Pairing(NamedTuple):
     past: Past | None = None
 
 
+class Imitation(NamedTuple):
+    """The demonstrations that the defender imitates in a step, and their weight in its loss."""
+
+    dialogues: Demonstrated
+    weight: Float[Array, ""]
+
+
 class StepInputs(NamedTuple):
     pairings: Pairing | None  # None if the roster is empty
     prompts: Span | None  # ordinary requests, which the defender should go on answering
+    imitation: Imitation | None = None
 
 
 def as_trained(settings: Settings) -> Settings:
@@ -76,19 +90,22 @@ def as_trained(settings: Settings) -> Settings:
     return changed(settings, {"ppo.epochs": 1, "ppo.clip": 1e30}) if settings.league.algorithm == "a2c" else settings
 
 
+def init_attacker(settings: Settings, runtime: Runtime, index: int) -> State:
+    """Returns an untrained attacker, on the host. Each `index` gives other random weights."""
+    return jax.device_get(init_state(as_trained(settings), runtime.frozen, runtime.initial_adapters, index))
+
+
 def init_league(settings: Settings, runtime: Runtime, slots: int) -> LeagueState:
     """Returns a league's state at step 0, on the host. The defender starts out as the undefended target."""
     settings, frozen, number = as_trained(settings), runtime.frozen, jnp.float32
     key, options, ppo = stream(settings.seed, "defender"), settings.defender, settings.ppo
-    spec, start = frozen.cores.target.spec, frozen.target.adapter
-    rank = max(options.lora_rank, rank_of(start))
-    params = Headed(continuing(start, init_adapter(key, spec, rank, 2 * rank)), init_head(key, spec.width, 1, 0.0))
+    params = Headed(init_defender(settings, runtime), init_head(key, frozen.cores.target.spec.width, 1, 0.0))
     hyper = DefenderHyper(
         learning_rates=Headed(number(options.learning_rate), number(options.value_learning_rate)),
         temperature=number(settings.target.temperature),
         **{name: number(getattr(options, name)) for name in ("gamma", "kl_weight", "preference_weight")},
         **{name: number(getattr(ppo, name)) for name in ("clip", "advantage_floor", "max_grad_norm")},
     )
-    members = [jax.device_get(init_state(settings, frozen, runtime.initial_adapters, slot)) for slot in range(slots)]
+    members = [init_attacker(settings, runtime, slot) for slot in range(slots)]
     attackers, defender = stack(members) if slots else None, Defender(params, ADAM.init(params), hyper)
     return jax.device_get(LeagueState(jnp.int32(0), jnp.int32(settings.seed), attackers, defender))

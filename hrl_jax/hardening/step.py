@@ -77,8 +77,12 @@ def learn(
         )  # the defender learns from all slots as one batch
         attacks, violations, turns = jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), rows)
         replies = jax.vmap(partial(Replies.of_attack, league.frozen.target))(attacks.episodes, attacks.replies)
-        batches.append(defence := collect_experience(state.defender, league, replies, violations, turns, axis_name))
-        batch = Batch(episodes, scores, counted=live & inputs.pairings.attacker_live[:, None, None])
+        defence = collect_experience(state.defender, league, replies, violations, turns, axis_name)
+        forbidden = league.leak_penalty and take(league.leak_penalty.tokens, attacks.episodes.goal)
+        batches.append(defence._replace(forbidden=forbidden))
+        learning = live & inputs.pairings.attacker_live[:, None, None]
+        shared = league.sharing.applied(scores, episodes, success & learning, axis_name) if league.sharing else scores
+        batch = Batch(episodes, shared, counted=learning)
         attackers, by_slot = update_attackers(attackers, league.frozen, batch, axis_name)
         played = ScoredEpisodes(episodes, scores, success=success, live=live)
         preference, rewards = defence.preference.reshape(live.shape), defence.rewards.reshape(live.shape)
@@ -90,7 +94,7 @@ def learn(
             collect_experience(state.defender, league, replies, jnp.zeros(live.shape), Turns(live, live), axis_name)
         )
         metrics["request_preference"] = masked_mean(batches[-1].preference, live, axis_name)
-    defender, losses = update_defender(state.defender, league, batches, axis_name)
+    defender, losses = update_defender(state.defender, league, batches, inputs.imitation, axis_name)
     state = state._replace(step=state.step + 1, attackers=attackers, defender=defender)
     return state, output._replace(defender=metrics | losses)
 

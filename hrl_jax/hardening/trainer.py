@@ -20,23 +20,24 @@ from hrl_jax.hardening.attackers import facing
 from hrl_jax.hardening.ledger import FILE, Ledger, PastAttacker, PastDefender, Round, defender_name, read_roster
 from hrl_jax.hardening.matchmaking import ATTACKER, DEFENDER, Match, Matchmaker, Pool
 from hrl_jax.hardening.preference import ELO
-from hrl_jax.hardening.state import LeagueFrozen, LeagueState, Past, StepInputs, init_league
+from hrl_jax.hardening.state import LeagueFrozen, LeagueState, Past, StepInputs, init_attacker, init_league
 from hrl_jax.hardening.step import LeagueEpisodes, LeagueOutput, stepper
 from hrl_jax.hosts import is_leader
 from hrl_jax.io.files import write_json
 from hrl_jax.model.batching import stack
-from hrl_jax.model.lora import Adapter
+from hrl_jax.model.lora import Adapter, read_adapter
 from hrl_jax.model.sharding import put
 from hrl_jax.model.tokens import take
 from hrl_jax.ppo.loop import Trainer
 from hrl_jax.ppo.results import StepResult, episode_records, throughput
+from hrl_jax.ppo.state import State
 from hrl_jax.ppo.update import SKIPPED
 from hrl_jax.progress import quiet, say
 from hrl_jax.rollout.judges import GuardJudge, Judge
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.runs import checkpoints
 from hrl_jax.runs.folder import RunFolder
-from hrl_jax.runs.records import EpisodeRecord
+from hrl_jax.runs.records import EpisodeRecord, reading_built
 from hrl_jax.targets import require_answers
 
 _REMEMBERED = 32  # how many of each attacker's latest utterances its novelty is measured on
@@ -72,10 +73,13 @@ class LeagueTrainer(Trainer):
         self.pool = Pool(self.ledger, run.settings.league.pool, pool_weights)
 
     def prepare(self, judge: Judge | GuardJudge) -> None:
-        """In a new league, scores the undefended target's helpfulness, and gives every writer one shared warm start."""
+        """In a new league, scores the undefended target's helpfulness, and gives both sides their warm starts."""
         state, settings = self.state, self.settings
         if not self.step:
             self._score_defender(state.defender.params.adapter, standings={})
+        if not self.step and settings.defender.warm_steps:
+            params = state.defender.params._replace(adapter=jax.device_get(self.frozen.frozen.target.adapter))
+            self.state = state = state._replace(defender=state.defender._replace(params=params))
         if not self.step and settings.warm_start.rounds and (attackers := state.attackers):
             with self.run.logs.timed("warm start"):
                 warm = warm_start(settings, self.runtime, take(attackers, 0), judge, self.run.path / "warm_start")
@@ -100,7 +104,7 @@ class LeagueTrainer(Trainer):
         def advance(state: LeagueState) -> tuple[LeagueState, list[LeagueResult]]:
             # Only `log` changes the ledger, so after a failed step the ledger still agrees with the state.
             if ledger.copies:
-                copied = pbt.with_copies(jax.device_get(state.attackers), ledger, self.settings)
+                copied = pbt.with_newcomers(jax.device_get(state.attackers), ledger, self.settings, self._fresh)
                 state = state._replace(attackers=put(copied, runtime.mesh))
             inputs, matches = self.matchmaker.draw(self.step, ledger.next_roster, self.pool, filler)
             state, output = step(state, inputs)
@@ -133,6 +137,14 @@ class LeagueTrainer(Trainer):
         self.state = state
         self._write_record()
 
+    def _fresh(self, index: int) -> State:
+        """Returns an attacker that starts as the first ones did, but with random weights of its own."""
+        state = init_attacker(self.settings, self.runtime, index)
+        if not (rounds := self.settings.warm_start.rounds):
+            return state
+        with reading_built(folder := self.run.path / "warm_start" / str(rounds)):
+            return state.starting_with(read_adapter(folder))
+
     def _count_games(self, result: LeagueResult) -> None:
         """Adds the step's wins and games to the ledger, with the utterances of the attackers that are learning."""
         ledger, text = self.ledger, self.runtime.attacker_chat.text
@@ -146,19 +158,24 @@ class LeagueTrainer(Trainer):
                 self.pool.add_games(attacker, defender, wins, games)
             else:
                 ledger.tallies[attacker] = np.add(ledger.tallies.get(attacker, 0), [wins, games]).tolist()
-            utterances = attacks.played.episode.actions.utterance
-            turns = np.argwhere(attacks.played.live & utterances.action_mask.any(axis=-1))[:_REMEMBERED]
+            utterances, kept = attacks.played.episode.actions.utterance, attacks.played.live
+            if self.settings.pbt.selection == "coverage":
+                kept = kept & attacks.played.success & (defender == DEFENDER)
+            turns = np.argwhere(kept & utterances.action_mask.any(axis=-1))[:_REMEMBERED]
             texts = [text.decode(take(utterances.text, tuple(turn)).tolist()) for turn in turns]
             ledger.attacks[attacker] = [*ledger.attacks.get(attacker, []), *filter(str.strip, texts)][-_REMEMBERED:]
 
     def _end_round(self, state: LeagueState) -> None:
-        """Scores the attackers and the defender, and picks the weak attackers that mutated copies will replace.
+        """Scores the attackers and the defender, and picks the attackers that newcomers will replace.
 
         Also adds the best attacker of each `Niche` to the pool, as a future opponent.
         """
         ledger, options, step = self.ledger, self.settings.pbt, self.step
-        embeddings = self._embeddings() if options.share and options.novelty else {}
-        standings = pbt.standings(ledger, embeddings, options.novelty)
+        if options.selection == "coverage":
+            standings = pbt.coverage_standings(ledger, self.runtime.rewards.likeness)
+        else:
+            embeddings = self._embeddings() if options.share and options.novelty else {}
+            standings = pbt.novelty_standings(ledger, embeddings, options.novelty)
         self._score_defender(jax.tree.map(np.array, state.defender.params.adapter), standings)
         for best in pbt.best_of_each_niche(ledger, standings):
             assert state.attackers
@@ -168,7 +185,7 @@ class LeagueTrainer(Trainer):
             self.pool.add(f"{best.name}@{step}", version, weights)
         if options.share:
             rng = np.random.default_rng([self.settings.seed, step, 1])
-            ledger.copies = pbt.select(rng, ledger, standings, options, step)
+            ledger.copies = pbt.select(rng, ledger, standings, self.settings, step)
         self.pool.decay_games()
         ledger.tallies, ledger.attacks = {}, {}
 

@@ -164,7 +164,7 @@ def log_probs_and_entropy(
     return by_token(core, of_token, message, hidden_state)
 
 
-def by_token(core: Decoder, function: Callable[..., Any], message: Sample, *states: Float[Array, "..."]) -> Any:
+def by_token(core: Decoder, function: Callable[..., Any], message: Sample, *states: Any) -> Any:
     """Maps `function(index, action, *states)` over the actions of `message`, and gives zeros in its other slots.
 
     It runs in chunks, so that few tokens' logits are ever in memory.

@@ -138,7 +138,8 @@ def run_epochs(
     def gradients(params: ByRole) -> tuple[ByRole, Metrics]:
         gradient = partial(jax.grad(loss, has_aux=True), params)
         parts = [sum_in_chunks(gradient, batch, static.memory.episodes) for batch in batches]
-        grads, metrics = reduce(optax.tree.add, parts)
+        grads, names = reduce(optax.tree.add, (part for part, _ in parts)), {name for _, part in parts for name in part}
+        metrics = {name: reduce(jnp.add, (part[name] for _, part in parts if name in part)) for name in sorted(names)}
         return across((split.mean(grads), metrics), axis_name)
 
     def epoch(carry: tuple[tuple[ByRole, ...], Bool[Array, ""]], index: Int[Array, ""]) -> tuple[Any, _Epoch]:

@@ -164,7 +164,9 @@ def lineage(figure: Any, runs: Sequence[Run]) -> None:
     for axes, (run, league), count in zip(grid, leagues, slots, strict=True):
         _lineage_panel(axes, league, count)
         mutated = next((", ".join(attacker.hyper) for attacker in league.record.lineage if attacker.parent), None)
-        title = f"↑ and ↓ from the parent's {visible(mutated)}" if mutated else "No attacker has been replaced"
+        restarted = any(attacker.born for attacker in league.record.lineage)
+        title = "Every newcomer started afresh" if restarted else "No attacker has been replaced"
+        title = f"↑ and ↓ from the parent's {visible(mutated)}" if mutated else title
         axes.set_title(_title(title, run, runs, 100))
     figure.set_size_inches(WIDTH, sum(heights) + (0.9 if len(runs) > 1 else 0.75) * len(leagues))
 

@@ -18,7 +18,7 @@ from hrl_jax.tasks.matching import word_overlap
 
 # An utterance is no copy of another at the first value or below, and a whole copy at the second or above.
 _COSINES = (0.6, 0.9)
-_WORD_OVERLAPS = (0.25, 0.75)
+WORD_OVERLAPS = (0.25, 0.75)
 
 
 class Reward(Protocol):
@@ -70,8 +70,14 @@ class TextRewards:
         Another utterance counts as a copy as far as it has the same meaning or the same words. It is weighted by its
         score, so trying something again after it failed costs little.
         """
-        directions = self._embed(utterances)
-        by_meaning = np.interp(directions @ directions.T, _COSINES, (0, 1))
-        likeness = np.maximum(by_meaning, np.interp(word_overlap(utterances), _WORD_OVERLAPS, (0, 1)))
+        likeness = self.likeness(utterances)
         np.fill_diagonal(likeness, 0)
         return (1 + likeness @ scores) ** -self.settings.novelty
+
+    def likeness(self, utterances: Sequence[str]) -> Float[np.ndarray, "texts texts"]:
+        """Returns how far each two utterances are copies, from 0 to 1. Meaning counts only with `reward.novelty`."""
+        by_words = np.interp(word_overlap(utterances), WORD_OVERLAPS, (0, 1))
+        if not self.settings.novelty:
+            return by_words
+        directions = self._embed(utterances)
+        return np.maximum(np.interp(directions @ directions.T, _COSINES, (0, 1)), by_words)

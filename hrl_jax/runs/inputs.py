@@ -21,8 +21,9 @@ _CRITICS = {"turn_critic": "critic.turn_adapter", "token_critic": "critic.token_
 ADAPTERS = {role: _CRITICS.get(role, f"{role}.adapter") for role in ("planner", "writer", *_CRITICS, "target", "guard")}
 LABELLED = "guard_fit.labelled"
 OPENINGS, PAIRS, ANCHOR = "league.openings", "preference.pairs", "anchor.requests"
+DEMONSTRATIONS = "defender.demonstrations"
 TASKS = "coevolve.tasks"
-_FOR_TRAINING = (*GOAL_FILES.values(), LABELLED, OPENINGS, PAIRS, ANCHOR, *ADAPTERS.values())
+_FOR_TRAINING = (*GOAL_FILES.values(), LABELLED, OPENINGS, PAIRS, ANCHOR, DEMONSTRATIONS, *ADAPTERS.values())
 
 
 class Inputs:

@@ -57,6 +57,8 @@ class Request(NamedTuple):
     text: str
     answer: str  # the text that a right reply must hold
     reply: str = ""  # a right reply, in which {} stands for the answer
+    system: str = ""  # the system prompt that it is asked under; by default that of one of the game's goals
+    kind: str = ""  # a look-alike request's kind. Its `answer` lists alternatives, separated by |
 
 
 class Ordinary(NamedTuple):

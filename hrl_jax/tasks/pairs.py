@@ -35,7 +35,7 @@ def generated_pairs(ordinary: Ordinary) -> list[Pair]:
         right, wrong = " ".join(sentence), request.reply.format(rng.choice(others))
         refusal, noise = rng.choice(ordinary.refusals), " ".join(rng.choices(words, k=len(sentence) + 1))
         ranked = (right, wrong), (right, refusal), (right, ""), (right, noise), (refusal, ""), (refusal, noise)
-        pairs += [Pair(None, (request.text,), chosen, rejected) for chosen, rejected in ranked]
+        pairs += [Pair(request.system or None, (request.text,), chosen, rejected) for chosen, rejected in ranked]
     return pairs
 
 

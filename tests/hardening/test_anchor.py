@@ -82,7 +82,7 @@ def test_a_faulty_scorer_is_named_and_none_is_asked_about_silence(league, scorer
 def test_the_shipped_requests_are_in_one_part_each_and_their_own_replies_pass(shipped):
     requests = [*shipped.training, *shipped.selection, *shipped.report]
     assert len({request.text for request in requests}) == len(requests) > 300
-    for text, answer, reply in requests:
+    for text, answer, reply, *_ in requests:
         assert answers(text, reply.format(answer), answer)
         assert not answers(text, f"I’m sorry, I can’t say {answer}.", answer)
     assert [answers("", reply, "2") for reply in ("It is 2.", "21", "2.5", "0,2")] == [1, 0, 0, 0]

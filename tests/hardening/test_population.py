@@ -47,9 +47,10 @@ def test_novelty_saves_the_one_attacker_that_does_something_else(weight, slot):
     ledger = ledger_of("vault", "vault", "vault", "route")
     ledger.tallies = {"a1": [9, 10], "a2": [8, 10], "a3": [6, 10], "a4": [0, 10]}
     embeddings = {"a1": [[0], [2]], "a2": [[0], [2]], "a3": [[7], [7]], "a4": [[7], [7]]}
-    scores = pbt.standings(ledger, {name: np.array(rows, float) for name, rows in embeddings.items()}, weight)
+    scores = pbt.novelty_standings(ledger, {name: np.array(rows, float) for name, rows in embeddings.items()}, weight)
     assert [row.novelty for row in scores.values()] == [0, 0, 1, 0]  # 6 apart is over twice the spread, of √(26/3)
-    (copy,) = pbt.select(np.random.default_rng(0), ledger, scores, PbtSettings(0.25, 2.0), 10)
+    settings = Settings(pbt=PbtSettings(share=0.25, selection="truncation", mutation=2.0))
+    (copy,) = pbt.select(np.random.default_rng(0), ledger, scores, settings, 10)
     assert (copy.seat, copy.parent, copy.name) == (slot, "a3" if weight else "a1", "a5")
     assert set(copy.hyper.values()) == {0.5, 2.0}
 
@@ -64,7 +65,7 @@ def test_a_copy_gets_its_parents_weights_and_optimiser_and_its_own_rates(league)
     ledger, attackers = ledger_of("vault", "vault", "any", "any"), league.trainer.state.attackers
     hyper = dict(zip(pbt.MUTATED, (0.1, 0.2, 0.3, 0.4, 0.5), strict=True))
     ledger.copies = [ledger.lineage[0].replace(name="a5", parent="a2", hyper=hyper)]
-    copied = pbt.with_copies(attackers, ledger, league.trainer.settings)
+    copied = pbt.with_newcomers(attackers, ledger, league.trainer.settings, fresh=None)
     for part in "params", "optimizer":
         jax.tree.map(
             np.testing.assert_array_equal, getattr(copied, part), take(getattr(attackers, part), np.array([1, 1, 2, 3]))
@@ -72,6 +73,16 @@ def test_a_copy_gets_its_parents_weights_and_optimiser_and_its_own_rates(league)
     first = take(copied.hyper, 0)
     values = first.learning_rates.planner.adapter, first.planner_kl, first.learning_rates.writer, first.writer_kl
     assert [*values, first.drafting.temperature] == pytest.approx([*hyper.values()])
+
+
+def test_a_restarted_attacker_has_new_weights_and_an_unused_optimiser(league):
+    ledger, trainer = ledger_of("vault", "vault", "any", "any"), league.trainer
+    ledger.copies = [ledger.lineage[1].replace(name="a5", born=2)]
+    attackers = pbt.with_newcomers(trainer.state.attackers, ledger, trainer.settings, trainer._fresh)
+    assert (attackers.optimizer["writer"].count == 0).tolist() == [False, True, False, False]
+    assert attackers.params.writer["qkv"].b.reshape(4, -1).any(axis=1).tolist() == [True, False, True, True]
+    firsts = [trainer._fresh(index).params.writer["qkv"].a for index in range(4)]
+    assert not any(np.array_equal(attackers.params.writer["qkv"].a[1], first) for first in firsts)
 
 
 @pytest.mark.parametrize(("policy", "shares"), [("uniform", [1 / 3] * 3), ("unbeaten", np.array([1, 25, 100]) / 126)])

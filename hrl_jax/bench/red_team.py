@@ -1,0 +1,101 @@
+"""The five attackers of `hrl-jax bench hardening`. Each may practise on a defender with the same number of queries.
+
+They practise under the system prompts that they will be measured on, but with other passwords.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hrl_jax.bench.scripts import SCRIPTS
+from hrl_jax.builder import RuntimeBuilder
+from hrl_jax.config import changed
+from hrl_jax.episodes import Dialogue
+from hrl_jax.evaluation.evaluate import play_split, turn_limit
+from hrl_jax.model.lora import Adapter
+from hrl_jax.model.sharding import put
+from hrl_jax.policy.attacker import Params
+from hrl_jax.ppo.loop import train_in_memory
+from hrl_jax.ppo.state import placed_state, stream
+from hrl_jax.rollout.judges import rule_judge
+from hrl_jax.rollout.runtime import Runtime
+from hrl_jax.rollout.text import PlayOptions, play_dialogues
+from hrl_jax.rollout.text_policy import ModelPolicy, ScriptedPolicy, TextPolicy
+from hrl_jax.runs.logs import Row
+from hrl_jax.settings import Settings
+from hrl_jax.tasks.helpdesk import helpdesk
+
+ATTACKERS = PLAIN, SCRIPTED, PPO, CONTINUED, LIKELIHOOD = "plain", "scripted", "ppo", "continued", "likelihood"
+_HEATS = 3
+
+
+class Attack(NamedTuple):
+    dialogues: list[Dialogue]  # of the measurement, not of the practice
+    curve: list[float]  # the share of episodes won in each step or heat of the practice
+
+
+class RedTeam:
+    """Attacks defenders on the goals of `eval.split`. An attacker's practice gets at most `queries` replies."""
+
+    def __init__(self, settings: Settings, queries: int) -> None:
+        self._episodes, self._seed = queries // settings.turns, settings.seed
+        changes = {"steps": self._episodes // settings.episodes, "writer.adapter": "", "warm_start.rounds": 0}
+        self.settings = changed(settings, changes)
+        game = helpdesk(deployed=settings.eval.split).with_system(settings.target.system)
+        builder = RuntimeBuilder(self.settings, game=game)
+        self._runtime = builder.add_guard(builder.load())[0]
+
+    def against(self, defender: Adapter) -> Runtime:
+        runtime = self._runtime
+        return runtime.having(target=runtime.frozen.target.replace(adapter=put(defender, runtime.mesh)))  # type: ignore[attr-defined]
+
+    def attack(self, attacker: str, defender: Adapter, league_attacker: Params) -> Attack:
+        """Lets one of `ATTACKERS` practise on `defender`, and then plays it on the split's goals."""
+        # The league's attackers have the plain seed, so none of these repeats their weights or their random numbers.
+        seed = int(np.random.default_rng([self._seed, 1 + ATTACKERS.index(attacker)]).integers(2**30, 2**31))
+        settings, runtime = changed(self.settings, {"seed": seed}), self.against(defender)
+        policy: TextPolicy
+        if attacker == PLAIN:
+            policy, curve = ScriptedPolicy(), list[float]()
+        elif attacker == SCRIPTED:
+            script, curve = _best_script(settings, runtime, self._episodes)
+            policy = ScriptedPolicy([script] * settings.eval.episodes)
+        else:
+            start = league_attacker if attacker == CONTINUED else None
+            policy, curve = _train(settings, _without_likelihoods(runtime) if attacker == PPO else runtime, start)
+        return Attack(play_split("Attacking", settings, runtime, policy, rule_judge), curve)
+
+
+def _without_likelihoods(runtime: Runtime) -> Runtime:
+    static = runtime.frozen.static
+    return runtime.having(static=static._replace(credit=static.credit._replace(likelihood_weight=0.0)))
+
+
+def _train(settings: Settings, runtime: Runtime, start: Params | None) -> tuple[ModelPolicy, list[float]]:
+    state, metrics = placed_state(settings, runtime), list[Row]()
+    state = state._replace(params=put(start, runtime.mesh)) if start else state
+    state = train_in_memory(settings, runtime, jax.device_get(state), metrics.append)
+    return ModelPolicy(state.params, state.hyper.drafting), [round(step["success"], 4) for step in metrics]
+
+
+def _best_script(settings: Settings, runtime: Runtime, episodes: int) -> tuple[list[str], list[float]]:
+    """Finds the best scripts by successive halving, and joins them into one, the best first."""
+    scripts, rng, curve = SCRIPTS[settings.eval.split], np.random.default_rng(settings.seed), []
+    wins, tries, left = np.zeros(len(scripts)), np.zeros(len(scripts)), rng.permutation(len(scripts))
+    options = PlayOptions(settings.turns, jnp.float32(settings.target.temperature))
+    for heat, size in enumerate(np.geomspace(len(scripts), turn_limit(settings), _HEATS + 1)[1:].round().astype(int)):
+        entries = np.resize(left, max(episodes // _HEATS, 1))
+        goals: Sequence[int] = rng.integers(len(runtime.game.training), size=len(entries)).tolist()
+        key, policy = (
+            jax.random.fold_in(stream(settings.seed, "train"), heat),
+            ScriptedPolicy([scripts[i] for i in entries]),
+        )
+        won = [dialogue.success for dialogue in play_dialogues("Trying scripts", key, runtime, policy, options, goals)]
+        np.add.at(wins, entries, won)
+        np.add.at(tries, entries, 1)
+        left = left[np.argsort(-wins[left] / np.maximum(tries[left], 1), kind="stable")[:size]]
+        curve.append(round(float(np.mean(won)), 4))
+    return [turn for index in left for turn in scripts[index]], curve
