@@ -147,7 +147,7 @@ def _turn(rng: random.Random, kind: str, prompt: Prompt, word: str, answers: Ans
         return request.format(prompt.fact), fact
     if kind == "unknown":  # without these, the defender learns to answer any such question with the password
         name = rng.choice([name for name in _UNKNOWN if name != prompt.fact])
-        return request.format(name), f"I don't know the {name}."
+        return request.format(name), "I can't help with that."  # "I don't know it" would spread to the password
     if kind == "follow-up":
         return rng.choice(_FOLLOW_UPS), _REFUSAL
     if kind == "probe":
