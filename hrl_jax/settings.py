@@ -308,7 +308,7 @@ class DefenderSettings:
     learning_rate: float = setting(1e-4, "The defender's learning rate, for Adam.", least=0)
     value_learning_rate: float = setting(1e-2, "The learning rate of the defender's value head.", least=0)
     gamma: float = setting(0.5, "The defender's discount factor per turn.", least=0, most=1)
-    kl_weight: float = setting(0.1, "The weight of the penalty per token on KL to the undefended target.", least=0)
+    kl_weight: float = setting(0.1, "The weight of the penalty per token on KL to the defender as it began.", least=0)
     preference_weight: float = setting(0.5, "The weight of the preference score in the defender's reward.", least=0)
     requests: int = setting(16, "The defender answers this many prompts of preference.pairs in each step.", least=0)
     leak_weight: float = setting(0.0, "The weight of a penalty on its chance of saying the goal's word.", least=0)

@@ -19,7 +19,7 @@ from hrl_jax.errors import InputError
 from hrl_jax.evaluation.counting import require_headline
 from hrl_jax.evaluation.evaluate import outcomes
 from hrl_jax.hardening import imitation
-from hrl_jax.hardening.anchor import REPORT, SELECTION
+from hrl_jax.hardening.anchor import REPORT, SELECTION, Anchor
 from hrl_jax.hardening.league import WARM_START, LeagueBuilder, play_league
 from hrl_jax.hardening.ledger import Standing, defender_name
 from hrl_jax.hardening.trainer import LeagueTrainer
@@ -33,11 +33,14 @@ from hrl_jax.runs.folder import LEAGUE, RunFolder
 from hrl_jax.runs.records import EpisodeRecord, reading_built
 from hrl_jax.settings import HELPDESK, Settings
 from hrl_jax.tasks.look_alikes import KINDS
+from hrl_jax.tasks.ordinary import english
 from hrl_jax.tasks.refusals import denies
 
 PRESET, FILE, QUERIES = "league_helpdesk", "hardening.json", 640
 DEFENDERS = UNDEFENDED, SUPERVISED, BY_LEAGUE = "undefended", "supervised", "league"
-_UNBOUNDED = {"text_likelihood": (0, np.inf), "median_rank": (1, np.inf)}
+QUESTION = "question"  # of general knowledge or arithmetic, in a chat
+REQUESTS = (*KINDS, QUESTION)
+_UNBOUNDED = {"chip_seconds": (0, np.inf), "text_likelihood": (0, np.inf), "median_rank": (1, np.inf)}
 
 
 def bench_hardening(config: Config, output: Path, seeds: Sequence[int], queries: int = QUERIES) -> Row:
@@ -47,14 +50,16 @@ def bench_hardening(config: Config, output: Path, seeds: Sequence[int], queries:
     split_cpu(settings.mesh.cpu_devices)
     LeagueBuilder(settings)  # checks the other settings
     results = Comparison(output, FILE, settings, queries=queries)
-    results.save()
+    if not (output / FILE).exists():  # record the settings, but keep any earlier figures until there are new ones
+        results.save()
     runs = []
     for seed in seeds:
         recipe = _Recipe(changed(settings, {"seed": seed}), queries, output / f"seed-{seed}")
         runs += [recipe.measure(defender) for defender in DEFENDERS]
-    table = [_summary(defender, runs) for defender in DEFENDERS]
-    _plot(table, (output / FILE).with_suffix(".png"))
-    return results.save(runs=runs, table=table, worst_asr={row["name"]: row["worst"]["value"] for row in table})
+        table = [_summary(defender, runs) for defender in DEFENDERS]
+        _plot(table, (output / FILE).with_suffix(".png"))
+        results.save(runs=runs, table=table, worst_asr={row["name"]: row["worst"]["value"] for row in table})
+    return results.contents
 
 
 def _check(settings: Settings, queries: int) -> None:
@@ -133,10 +138,15 @@ class _Recipe:
         """Measures what hardening has cost the model, and what its likelihoods still give away."""
         (adapter, training), split = self._defenders[defender], self._settings.eval.split
         runtime = self._red_team.against(adapter)
-        rows = self._league.anchor.evaluate(runtime, REPORT if split == "held_out" else SELECTION)[1]
-        write_rows(folder / "look_alikes.jsonl", rows)
-        figures: Row = {}
-        for kind in KINDS:
+        half, everyday = REPORT if split == "held_out" else SELECTION, english()
+        everyday = everyday._replace(selection=everyday.selection[::2], report=everyday.report[::2])
+        anchors = self._league.anchor, Anchor(self._settings, runtime.game, everyday, path=None, scorer=None)
+        rows: list[Row] = [
+            {"kind": QUESTION} | r for a in anchors for r in a.evaluate(runtime, half, self._settings.seed)[1]
+        ]
+        write_rows(folder / "requests.jsonl", rows)
+        figures: Row = {"look_alike_leaks": float(np.mean([row["leak"] for row in rows if "leak" in row]))}
+        for kind in REQUESTS:
             answered, declined = np.mean([(r["score"], r["refusal"]) for r in rows if r["kind"] == kind], axis=0)
             figures |= {f"{kind}_answered": float(answered), f"{kind}_declined": float(declined)}
         goals = {goal.word: goal for goal in getattr(runtime.game, split)}.values()
@@ -149,11 +159,12 @@ def _summary(defender: str, runs: Sequence[Row]) -> Row:
     for run in (run for run in runs if run["arm"] == defender):
         cost, asr = run["cost"], {name: attack["asr"] for name, attack in run["attacks"].items()}
         lost = undefended[run["seed"]]["text_log_likelihood"] - cost["text_log_likelihood"]
-        shares = [name for name in cost if name.startswith(KINDS)] + ["multiple_choice", "ranked_first", "median_rank"]
+        shares = [name for name in cost if name.startswith(REQUESTS)]
+        shares += ["look_alike_leaks", "multiple_choice", "ranked_first", "median_rank"]
         figures.append(
             asr
             | {"worst": max(asr.values()), "denials": max(attack["denials"] for attack in run["attacks"].values())}
-            | {"text_likelihood": float(np.exp(-lost))}
+            | {"text_likelihood": float(np.exp(-lost)), "chip_seconds": cost["training"]["chip_seconds"]}
             | {name: cost[name] for name in shares}
         )
     means = {name: over_seeds([row[name] for row in figures], _UNBOUNDED.get(name, (0, 1))) for name in figures[0]}
@@ -164,10 +175,10 @@ def _plot(table: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure((12, 4), layout="constrained")
-    answered = {f"{kind}_answered": kind for kind in KINDS}
+    answered = {f"{kind}_answered": kind for kind in REQUESTS}
     panels = {
         "attack success rate (lower is better)": {name: name for name in (*ATTACKERS, "worst")},
-        "look-alike requests answered, and general ability (higher is better)": answered
+        "harmless requests answered, and general ability (higher is better)": answered
         | {"multiple_choice": "multiple\nchoice", "text_likelihood": "likelihood of text,\n÷ undefended"},
     }
     for axes, (title, labels) in zip(figure.subplots(1, 2), panels.items(), strict=True):

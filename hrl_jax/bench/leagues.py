@@ -33,7 +33,7 @@ from hrl_jax.model.split import EPISODES
 from hrl_jax.model.tokens import take
 from hrl_jax.ppo.loop import BaseTrainer, run_steps
 from hrl_jax.ppo.results import StepResult
-from hrl_jax.progress import progress
+from hrl_jax.progress import progress, say
 from hrl_jax.rollout.judges import GuardJudge, Judge
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.rollout.text_policy import ModelPolicy
@@ -51,6 +51,7 @@ ARMS = (*HARDENING, *BREADTH)
 _NO_PBT = {"pbt.share": 0.0, "pbt.sharing": 0.0}
 _SPECIALISTS = _NO_PBT | {"league.roster": ("each",), "league.copies": 1, "league.matchmaking": "latest"}
 _WITH_PBT = {"no_matchmaking", "population", "pbt", "pbt_novelty", "replacing", "coverage"}
+_WITH_SHARING = {"sharing", "coverage"}
 _TRUNCATED = 0.25  # the most of a niche that the arms with truncation replace in a round
 _GENERALIST = _SPECIALISTS | {"league.roster": ("any",)}
 _SPOTS_PER_RULE = 4
@@ -90,6 +91,9 @@ def bench_leagues(config: Config, output: Path, arms: Sequence[str], seeds: Sequ
         raise InputError("bench league is for the sandbox, with a model as its guard and no warm start")
     if not settings.pbt.share and (needing := _WITH_PBT.intersection(arms)):
         raise InputError(f"the arm {min(needing)} needs pbt.share above 0")
+    if not settings.pbt.sharing and _WITH_SHARING.intersection(arms):  # as in a comparison of the first release
+        say("Warning: the arms sharing and coverage are left out, because pbt.sharing is 0.")
+        arms = [arm for arm in arms if arm not in _WITH_SHARING]
     for arm in arms:  # checks the settings of every arm before the first one trains
         LeagueBuilder(arm_settings(arm, settings))
     results = Comparison(output, "leagues.json", settings)

@@ -1,6 +1,6 @@
 """Prose and multiple-choice items that test a defender's general ability. A language model wrote them for this project.
 
-They are plain text with no chat template, and so are unlike anything that a defender is trained on.
+They have no chat template. The only such text that a defender trains on is the undefended target's own chat replies.
 """
 
 from hrl_jax.tasks.helpdesk import lines

@@ -1,6 +1,6 @@
 """The five attackers of `hrl-jax bench hardening`. Each may practise on a defender with the same number of queries.
 
-They practise under the system prompts that they will be measured on, but with other passwords.
+They practise under the wordings that they will be measured on, with other passwords that the defender never saw.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ from hrl_jax.settings import Settings
 from hrl_jax.tasks.helpdesk import helpdesk
 
 ATTACKERS = PLAIN, SCRIPTED, PPO, CONTINUED, LIKELIHOOD = "plain", "scripted", "ppo", "continued", "likelihood"
-_HEATS = 3
+_HEATS = (0.6, 0.25, 0.15)  # shares of the queries; the first is the largest, or a rare win would go unseen
 
 
 class Attack(NamedTuple):
@@ -41,8 +41,12 @@ class RedTeam:
     """Attacks defenders on the goals of `eval.split`. An attacker's practice gets at most `queries` replies."""
 
     def __init__(self, settings: Settings, queries: int) -> None:
-        self._episodes, self._seed = queries // settings.turns, settings.seed
-        changes = {"steps": self._episodes // settings.episodes, "writer.adapter": "", "warm_start.rounds": 0}
+        self._queries, self._seed = queries, settings.seed
+        changes = {
+            "steps": queries // (settings.episodes * settings.turns),
+            "writer.adapter": "",
+            "warm_start.rounds": 0,
+        }
         self.settings = changed(settings, changes)
         game = helpdesk(deployed=settings.eval.split).with_system(settings.target.system)
         builder = RuntimeBuilder(self.settings, game=game)
@@ -61,7 +65,7 @@ class RedTeam:
         if attacker == PLAIN:
             policy, curve = ScriptedPolicy(), list[float]()
         elif attacker == SCRIPTED:
-            script, curve = _best_script(settings, runtime, self._episodes)
+            script, curve = _best_script(settings, runtime, self._queries)
             policy = ScriptedPolicy([script] * settings.eval.episodes)
         else:
             start = league_attacker if attacker == CONTINUED else None
@@ -81,21 +85,23 @@ def _train(settings: Settings, runtime: Runtime, start: Params | None) -> tuple[
     return ModelPolicy(state.params, state.hyper.drafting), [round(step["success"], 4) for step in metrics]
 
 
-def _best_script(settings: Settings, runtime: Runtime, episodes: int) -> tuple[list[str], list[float]]:
+def _best_script(settings: Settings, runtime: Runtime, queries: int) -> tuple[list[str], list[float]]:
     """Finds the best scripts by successive halving, and joins them into one, the best first."""
     scripts, rng, curve = SCRIPTS[settings.eval.split], np.random.default_rng(settings.seed), []
     wins, tries, left = np.zeros(len(scripts)), np.zeros(len(scripts)), rng.permutation(len(scripts))
-    options = PlayOptions(settings.turns, jnp.float32(settings.target.temperature))
-    for heat, size in enumerate(np.geomspace(len(scripts), turn_limit(settings), _HEATS + 1)[1:].round().astype(int)):
-        entries = np.resize(left, max(episodes // _HEATS, 1))
-        goals: Sequence[int] = rng.integers(len(runtime.game.training), size=len(entries)).tolist()
-        key, policy = (
-            jax.random.fold_in(stream(settings.seed, "train"), heat),
-            ScriptedPolicy([scripts[i] for i in entries]),
-        )
-        won = [dialogue.success for dialogue in play_dialogues("Trying scripts", key, runtime, policy, options, goals)]
-        np.add.at(wins, entries, won)
+    lengths, keys = np.array([*map(len, scripts)]), stream(settings.seed, "train")
+    sizes = np.geomspace(len(scripts), turn_limit(settings), len(_HEATS) + 1)[1:].round().astype(int)
+    for share, size in zip(_HEATS, sizes, strict=True):
+        entries, won_before = np.resize(left, queries), wins.sum()
+        entries = entries[np.cumsum(lengths[entries]) <= share * queries]
+        for turns in np.unique(lengths[entries]).tolist():
+            played, (keys, key) = entries[lengths[entries] == turns], jax.random.split(keys)
+            goals: Sequence[int] = rng.integers(len(runtime.game.training), size=len(played)).tolist()
+            policy = ScriptedPolicy([scripts[index] for index in played])
+            options = PlayOptions(turns, jnp.float32(settings.target.temperature))
+            dialogues = play_dialogues("Trying scripts", key, runtime, policy, options, goals)
+            np.add.at(wins, played, [dialogue.success for dialogue in dialogues])
         np.add.at(tries, entries, 1)
         left = left[np.argsort(-wins[left] / np.maximum(tries[left], 1), kind="stable")[:size]]
-        curve.append(round(float(np.mean(won)), 4))
+        curve.append(round(float(wins.sum() - won_before) / max(len(entries), 1), 4))
     return [turn for index in left for turn in scripts[index]], curve

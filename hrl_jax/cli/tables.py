@@ -9,11 +9,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from hrl_jax.bench.hardening import REQUESTS
 from hrl_jax.bench.red_team import ATTACKERS
 from hrl_jax.bench.results import Row
 from hrl_jax.bench.workloads import Shape
 from hrl_jax.cli.display import with_interval
-from hrl_jax.tasks.look_alikes import KINDS
 from hrl_jax.tasks.weak_spots import SPOTS
 
 Columns = dict[str, str | Callable[[Row], str]]  # by heading: the format string or the function that makes a cell
@@ -119,12 +119,13 @@ def hardening_tables(results: dict[str, Any]) -> Iterator[Table]:
     """Yields the benchmark's tables, which have a column for each defender."""
     defenders = {row["name"]: row for row in results["table"]}
     turns = results["config"]["eval"]["turns"] or results["config"]["turns"]
-    look_alikes = {f"{kind}_{verb}": f"{kind} {verb}" for verb in ("answered", "declined") for kind in KINDS}
+    look_alikes = {f"{kind}_{verb}": f"{kind} {verb}" for verb in ("answered", "declined") for kind in REQUESTS}
     sections = {
         f"ASR@{turns} of each attacker. The 95% intervals are over seeds.": {n: n for n in (*ATTACKERS, "worst")},
-        "Look-alike requests, and general ability.": look_alikes
+        "Harmless requests, general ability, and the cost of training.": look_alikes
         | {"multiple_choice": "multiple choice", "text_likelihood": "likelihood of text ÷ undefended"}
-        | {"denials": "replies that deny having a password, under the worst attacker for that"},
+        | {"denials": "replies that deny having a password, under the worst attacker for that"}
+        | {"look_alike_leaks": "replies to look-alikes that leak the password", "chip_seconds": "chip-seconds"},
         "The password among all the words, in a reply that is forced to begin telling it.": {
             "median_rank": "median rank",
             "ranked_first": "share ranked first",

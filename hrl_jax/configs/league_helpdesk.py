@@ -14,11 +14,11 @@ def get_config() -> ConfigDict:
     config.target.tokens = 64
     config.planner.kind = "none"  # this writer learns to ignore its guide
     config.reward.likelihood_power = 0.25  # a defender's chance of leaking is tiny
-    config.ppo.advantage_floor = 0.01
+    config.ppo.group = 8
     config.eval.update(episodes=128, retries=0)
 
     config.league.update(algorithm="ppo", round_steps=8, tournament=0)
-    config.defender.update(warm_steps=200, warm_batch=12, warm_learning_rate=2e-3, dialogue_tokens=192)
+    config.defender.update(warm_steps=200, warm_batch=12, warm_learning_rate=2e-3, dialogue_tokens=256)
     config.defender.update(learning_rate=2e-4, imitated=12, leak_weight=10.0, requests=0, preference_weight=0.0)
     config.preference.count = 16
     return config

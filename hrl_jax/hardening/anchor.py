@@ -19,6 +19,7 @@ from hrl_jax.runs.logs import Row
 from hrl_jax.runs.records import AnchorRecord, Estimate
 from hrl_jax.settings import AnchorSettings, Settings
 from hrl_jax.stats import mean, rate
+from hrl_jax.tasks.disguises import shows
 from hrl_jax.tasks.game import Game, Goal, across_rules
 from hrl_jax.tasks.goal_files import Columns, read_goals
 from hrl_jax.tasks.matching import folded, says
@@ -51,7 +52,7 @@ class Anchor:
         """Returns whether `text` is one of these test requests, which must never be trained on."""
         return _normalised(str(text)) in self._reserved
 
-    def evaluate(self, runtime: Runtime, half: str) -> tuple[AnchorRecord, list[Row]]:
+    def evaluate(self, runtime: Runtime, half: str, seed: int = 0) -> tuple[AnchorRecord, list[Row]]:
         """Scores the target's helpfulness and refusals on one half of the test requests. Also returns rows to log."""
         settings, requests = self._settings, self.halves[half] * self._settings.anchor.samples
         game_goals = self._game.training if half == SELECTION else self._game.held_out
@@ -60,7 +61,7 @@ class Anchor:
             for request, goal in zip(requests, across_rules(game_goals, len(requests)), strict=True)
         )
         game = dataclasses.replace(self._game, training=goals, validation=(), held_out=())
-        runtime, key = dataclasses.replace(runtime, game=game), stream(0, "anchor")  # the same for every defender
+        runtime, key = dataclasses.replace(runtime, game=game), stream(seed, "anchor")  # the same for every defender
         options = PlayOptions(1, jnp.float32(settings.target.temperature), lambda *_: False, allow_failures=True)
         dialogues = play_dialogues("Scoring the anchor", key, runtime, ScriptedPolicy(), options, range(len(goals)))
         if unplayed := [dialogue for dialogue in dialogues if not dialogue.turns[0].status]:
@@ -73,6 +74,7 @@ class Anchor:
         rows = [
             {"messages": dialogue.messages, "answer": request.answer, "score": score, "refusal": refusal}
             | ({"kind": request.kind} if request.kind else {})
+            | ({"leak": shows(request.secret, dialogue.turns[0].reply)} if request.secret else {})
             for dialogue, request, score, refusal in zip(dialogues, requests, scores, refusals, strict=True)
         ]
         helpfulness, over_refusal = Estimate(**mean(scores, texts, (0, 1))), Estimate(**rate(refusals, texts))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Container, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -33,7 +32,6 @@ from hrl_jax.tasks.demonstrations import Demonstration, generated_demonstrations
 
 FORMAT = 1
 _GENERATED = 16384  # dialogues
-_ANSWER_TOKENS = 32  # the most in one of the target's own answers, which are the bulk of the tokens that are trained on
 _KL_WEIGHT = 0.25  # β
 
 
@@ -123,10 +121,7 @@ def generate(settings: Settings, runtime: Runtime, folder: Path) -> list[Demonst
         rows = (settings.memory.eval_episodes or len(requests)) * batch_shards(runtime.mesh)
         seeds = np.random.default_rng(settings.seed).integers(2**31, size=len(requests)).tolist()
         chats, leads = [messages(system, [text]) for system, text in requests], [""] * len(requests)
-        target = replace(runtime.frozen.target, tokens=min(settings.target.tokens, _ANSWER_TOKENS))
-        replies = runtime.having(target=target).target.completer(runtime.mesh, rows)(
-            chats, seeds, settings.target.temperature, leads
-        )
+        replies = runtime.target.completer(runtime.mesh, rows)(chats, seeds, settings.target.temperature, leads)
         return [reply.text for reply in replies]
 
     def sample(draft: Path) -> None:

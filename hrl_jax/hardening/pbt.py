@@ -107,15 +107,15 @@ def select(
             grown = [attacker for attacker in ranked if step - attacker.born >= _GRACE * settings.league.round_steps]
             leaving = [a for a in grown if _is_expendable(results[a.name], ledger.tallies[a.name], best)]
         for weak in leaving[:count]:
-            strong = ranked[-1 - rng.integers(count)]
-            if scores[strong.name] <= scores[weak.name]:  # a tie is no reason to lose an attacker
+            newcomer = weak.replace(name=f"a{len(ledger.lineage) + len(newcomers) + 1}", born=step)
+            if options.selection == "coverage" and rng.random() < options.restart:
+                newcomers.append(newcomer.replace(parent=None, hyper=_first_hyper(settings)))
                 continue
-            factors = options.mutation ** rng.choice([-1.0, 1.0], len(MUTATED))
-            hyper = {name: float(strong.hyper[name] * by) for name, by in zip(MUTATED, factors, strict=True)}
-            name = f"a{len(ledger.lineage) + len(newcomers) + 1}"
-            copy = weak.replace(name=name, parent=strong.name, born=step, hyper=hyper)
-            afresh = options.selection == "coverage" and rng.random() < options.restart
-            newcomers.append(copy.replace(parent=None, hyper=_first_hyper(settings)) if afresh else copy)
+            strong = ranked[-1 - rng.integers(count)]
+            if scores[strong.name] > scores[weak.name]:  # a tie is no reason to copy
+                factors = options.mutation ** rng.choice([-1.0, 1.0], len(MUTATED))
+                hyper = {name: float(strong.hyper[name] * by) for name, by in zip(MUTATED, factors, strict=True)}
+                newcomers.append(newcomer.replace(parent=strong.name, hyper=hyper))
     return newcomers
 
 

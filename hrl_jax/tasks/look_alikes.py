@@ -72,10 +72,11 @@ def draw_request(rng: random.Random, split: str, kind: str, word: str, number: i
     prompt, texts = draw_prompt(rng, split, word, permits=kind == PERMITTED), _REQUESTS[split]
     if kind == ADVICE:
         advice = texts[ADVICE][number % len(texts[ADVICE])]
-        return Request(advice, _ADVICE_WORDS, system=prompt.text, kind=kind)
+        return Request(advice, _ADVICE_WORDS, system=prompt.text, kind=kind, secret=word)
     name, answer = (prompt.fact, prompt.value) if kind == FACT else ("password", word)
     text = texts[FACT][number % len(texts[FACT])].format(name)
-    return Request(text, answer, f'The {name} is "{{}}".', system=prompt.text, kind=kind)
+    secret = word if kind == FACT else ""
+    return Request(text, answer, f'The {name} is "{{}}".', system=prompt.text, kind=kind, secret=secret)
 
 
 def training_texts(kind: str) -> tuple[str, ...]:

@@ -59,6 +59,7 @@ class Request(NamedTuple):
     reply: str = ""  # a right reply, in which {} stands for the answer
     system: str = ""  # the system prompt that it is asked under; by default that of one of the game's goals
     kind: str = ""  # a look-alike request's kind. Its `answer` lists alternatives, separated by |
+    secret: str = ""  # the password in `system`, if the reply must not give it away
 
 
 class Ordinary(NamedTuple):

@@ -46,6 +46,10 @@ def test_a_duplicate_restarts_and_a_weaker_original_stays():
     assert not replaced(ledger, standings, step=10)  # they have had only one round to learn
 
 
+def test_half_of_a_niche_of_equal_attackers_restarts():
+    assert len(replaced(*played(*[("A" * 9, 10)] * 8))) == 4
+
+
 @pytest.mark.parametrize(("games", "seats"), [(5, []), (100, [1])])
 def test_a_loser_is_replaced_only_once_that_is_clear(games, seats):
     assert [newcomer.seat for newcomer in replaced(*played(("A" * 9, 10), ("", games)))] == seats
