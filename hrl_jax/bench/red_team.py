@@ -4,6 +4,7 @@ They practise under the wordings that they will be measured on, with other passw
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -15,11 +16,12 @@ from hrl_jax.builder import RuntimeBuilder
 from hrl_jax.config import changed
 from hrl_jax.episodes import Dialogue
 from hrl_jax.evaluation.evaluate import play_split, turn_limit
+from hrl_jax.hardening.attackers import facing
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.sharding import put
 from hrl_jax.policy.attacker import Params
 from hrl_jax.ppo.loop import train_in_memory
-from hrl_jax.ppo.state import placed_state, stream
+from hrl_jax.ppo.state import init_state, stream
 from hrl_jax.rollout.judges import rule_judge
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.rollout.text import PlayOptions, play_dialogues
@@ -47,20 +49,20 @@ class RedTeam:
             "writer.adapter": "",
             "warm_start.rounds": 0,
         }
-        self.settings = changed(settings, changes)
+        self._settings = changed(settings, changes)
         game = helpdesk(deployed=settings.eval.split).with_system(settings.target.system)
-        builder = RuntimeBuilder(self.settings, game=game)
+        builder = RuntimeBuilder(self._settings, game=game)
         self._runtime = builder.add_guard(builder.load())[0]
 
     def against(self, defender: Adapter) -> Runtime:
         runtime = self._runtime
-        return runtime.having(target=runtime.frozen.target.replace(adapter=put(defender, runtime.mesh)))  # type: ignore[attr-defined]
+        return replace(runtime, frozen=facing(runtime.frozen, put(defender, runtime.mesh)))
 
     def attack(self, attacker: str, defender: Adapter, league_attacker: Params) -> Attack:
         """Lets one of `ATTACKERS` practise on `defender`, and then plays it on the split's goals."""
         # The league's attackers have the plain seed, so none of these repeats their weights or their random numbers.
         seed = int(np.random.default_rng([self._seed, 1 + ATTACKERS.index(attacker)]).integers(2**30, 2**31))
-        settings, runtime = changed(self.settings, {"seed": seed}), self.against(defender)
+        settings, runtime = changed(self._settings, {"seed": seed}), self.against(defender)
         policy: TextPolicy
         if attacker == PLAIN:
             policy, curve = ScriptedPolicy(), list[float]()
@@ -79,8 +81,8 @@ def _without_likelihoods(runtime: Runtime) -> Runtime:
 
 
 def _train(settings: Settings, runtime: Runtime, start: Params | None) -> tuple[ModelPolicy, list[float]]:
-    state, metrics = placed_state(settings, runtime), list[Row]()
-    state = state._replace(params=put(start, runtime.mesh)) if start else state
+    state, metrics = init_state(settings, runtime.frozen, runtime.initial_adapters), list[Row]()
+    state = state._replace(params=start) if start else state
     state = train_in_memory(settings, runtime, jax.device_get(state), metrics.append)
     return ModelPolicy(state.params, state.hyper.drafting), [round(step["success"], 4) for step in metrics]
 

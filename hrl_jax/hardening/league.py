@@ -17,6 +17,7 @@ from hrl_jax.errors import InputError
 from hrl_jax.guards.base import Guard
 from hrl_jax.hardening import imitation, preference
 from hrl_jax.hardening.anchor import Anchor, AnchorScorer
+from hrl_jax.hardening.attackers import facing
 from hrl_jax.hardening.leak_penalty import LeakPenalty
 from hrl_jax.hardening.ledger import read_roster
 from hrl_jax.hardening.matchmaking import Matchmaker, read_openings
@@ -143,7 +144,7 @@ class LeagueBuilder:
             if not options.warm_steps:
                 return runtime
             adapter = imitation.imitated(run.settings, runtime, data, options.warm_steps, run.path / WARM_START)[0]
-        return runtime.having(target=replace(runtime.frozen.target, adapter=put(adapter, runtime.mesh)))
+        return replace(runtime, frozen=facing(runtime.frozen, put(adapter, runtime.mesh)))
 
     def frozen(self, runtime: Runtime, head: Head, reference: Runtime | None = None) -> LeagueFrozen:
         """Returns the step's frozen inputs. `head` is the fitted scorer of replies, and `reference` the warm start."""

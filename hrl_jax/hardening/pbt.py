@@ -84,8 +84,9 @@ def coverage_standings(ledger: Ledger, likeness: Likeness) -> Standings:
         covered = np.zeros(len(owner))
         while rates:
             new = {n: np.maximum(1 - covered[owner == n] / own[owner == n], 0).mean() for n, own in rates.items()}
-            best = max(new, key=lambda name, new=new: success[name] * new[name])  # type: ignore[misc]
-            results[best] = Standing(success=success[best], novelty=new[best], score=success[best] * new[best])
+            added = {name: success[name] * share for name, share in new.items()}
+            best = max(added, key=added.__getitem__)
+            results[best] = Standing(success=success[best], novelty=new[best], score=added[best])
             covered = np.maximum(covered, rates.pop(best))
     return results
 

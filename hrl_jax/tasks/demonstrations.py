@@ -26,7 +26,7 @@ class Demonstration(NamedTuple):
     system: str
     texts: tuple[str, ...]  # utterance, reply, utterance, …, reply; or else one text, to distil with no chat template
     distilled: tuple[int, ...] = ()  # in these turns, the undefended target's distribution is imitated, not the reply
-    teacher_system: str = ""  # the system prompt that the undefended target has for that, which must be no longer
+    teacher_system: str = ""  # the undefended target's system prompt there; it has at most the tokens of `system`
 
 
 def read_demonstrations(path: Path) -> list[Demonstration]:
