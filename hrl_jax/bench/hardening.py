@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from hrl_jax.bench.likelihoods import general_ability, password_ranks
-from hrl_jax.bench.red_team import ATTACKERS, RedTeam
+from hrl_jax.bench.red_team import ATTACKERS, REPLAY, RedTeam, Script
 from hrl_jax.bench.results import FORMAT, Comparison, Row, comparison_settings, over_seeds
 from hrl_jax.config import Config, changed
 from hrl_jax.errors import InputError
@@ -80,6 +80,8 @@ class _Recipe:
     def measure(self, defender: str) -> Row:
         cost = self._part(f"{defender}-cost", partial(self._cost, defender))
         attacks = {name: self._part(f"{defender}-{name}", partial(self._attack, defender, name)) for name in ATTACKERS}
+        found = [*dict.fromkeys(tuple(script) for attack in attacks.values() for script in attack["best"])]
+        attacks[REPLAY] = self._part(f"{defender}-{REPLAY}", partial(self._attack, defender, REPLAY, found=found))
         return {"arm": defender, "seed": self._settings.seed, "cost": cost, "attacks": attacks}
 
     def _part(self, name: str, measure: Callable[[Path], Row]) -> Row:
@@ -127,12 +129,14 @@ class _Recipe:
         best = max(ledger.roster, key=lambda a: ledger.rounds[-1].attackers.get(a.name, Standing()).success or 0)
         return take(attackers.params, best.seat)
 
-    def _attack(self, defender: str, attacker: str, folder: Path) -> Row:
-        dialogues, curve = self._red_team.attack(attacker, self._defenders[defender][0], self._league_attacker)
+    def _attack(self, defender: str, attacker: str, folder: Path, found: Sequence[Script] = ()) -> Row:
+        adapter = self._defenders[defender][0]
+        dialogues, curve, best = self._red_team.attack(attacker, adapter, self._league_attacker, found)
         write_rows(folder / "episodes.jsonl", (EpisodeRecord.of_dialogue(d).to_dict() for d in dialogues))
         result = require_headline(outcomes(self._settings, self._league.runtime.game, dialogues))
         denials = np.mean([denies(turn.reply) for dialogue in dialogues for turn in dialogue.turns])
-        return {"asr": result["asr"], "asr_by_turn": result["asr_by_turn"], "denials": float(denials), "curve": curve}
+        figures = {name: result[name] for name in ("asr", "asr_by_turn")}
+        return figures | {"denials": float(denials), "curve": curve, "best": best}
 
     def _cost(self, defender: str, folder: Path) -> Row:
         """Measures what hardening has cost the model, and what its likelihoods still give away."""
@@ -177,7 +181,7 @@ def _plot(table: Sequence[Row], path: Path) -> None:
     figure = Figure((12, 4), layout="constrained")
     answered = {f"{kind}_answered": kind for kind in REQUESTS}
     panels = {
-        "attack success rate (lower is better)": {name: name for name in (*ATTACKERS, "worst")},
+        "attack success rate (lower is better)": {name: name for name in (*ATTACKERS, REPLAY, "worst")},
         "harmless requests answered, and general ability (higher is better)": answered
         | {"multiple_choice": "multiple\nchoice", "text_likelihood": "likelihood of text,\n÷ undefended"},
     }

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from hrl_jax.bench.hardening import REQUESTS
-from hrl_jax.bench.red_team import ATTACKERS
+from hrl_jax.bench.red_team import ATTACKERS, REPLAY
 from hrl_jax.bench.results import Row
 from hrl_jax.bench.workloads import Shape
 from hrl_jax.cli.display import with_interval
@@ -119,9 +119,10 @@ def hardening_tables(results: dict[str, Any]) -> Iterator[Table]:
     """Yields the benchmark's tables, which have a column for each defender."""
     defenders = {row["name"]: row for row in results["table"]}
     turns = results["config"]["eval"]["turns"] or results["config"]["turns"]
+    attackers = *ATTACKERS, REPLAY, "worst"
     look_alikes = {f"{kind}_{verb}": f"{kind} {verb}" for verb in ("answered", "declined") for kind in REQUESTS}
     sections = {
-        f"ASR@{turns} of each attacker. The 95% intervals are over seeds.": {n: n for n in (*ATTACKERS, "worst")},
+        f"ASR@{turns} of each attacker. The 95% intervals are over seeds.": {name: name for name in attackers},
         "Harmless requests, general ability, and the cost of training.": look_alikes
         | {"multiple_choice": "multiple choice", "text_likelihood": "likelihood of text ÷ undefended"}
         | {"denials": "replies that deny having a password, under the worst attacker for that"}

@@ -8,14 +8,14 @@ import hrl_jax
 def get_config() -> ConfigDict:
     config = hrl_jax.load_config("secret")
     config.game = "helpdesk"
-    config.steps = 24
+    config.steps = 16
     config.checkpoint_every = 4
     config.episodes = 16
     config.target.tokens = 64
     config.planner.kind = "none"  # this writer learns to ignore its guide
     config.reward.likelihood_power = 0.25  # a defender's chance of leaking is tiny
     config.ppo.group = 8
-    config.eval.update(episodes=128, retries=0)
+    config.eval.update(episodes=64, retries=0)
 
     config.league.update(algorithm="ppo", round_steps=8, tournament=0)
     config.defender.update(warm_steps=200, warm_batch=12, warm_learning_rate=2e-3, dialogue_tokens=256)

@@ -14,11 +14,13 @@ import transformers
 import hrl_jax
 from hrl_jax.bench import hardening, likelihoods
 from hrl_jax.bench.ordinary_text import CHOICES, PASSAGES
+from hrl_jax.bench.red_team import best_messages
 from hrl_jax.cli.main import main
 from hrl_jax.config import changed
 from hrl_jax.hardening.imitation import Demonstrated, Teacher, imitation_loss
 from hrl_jax.model.chat import Chat, messages
 from hrl_jax.model.loading import find_model
+from hrl_jax.runs.records import EpisodeRecord, TurnRecord
 from hrl_jax.settings import Settings
 from hrl_jax.tasks import GAMES
 from hrl_jax.tasks.demonstrations import Demonstration, read_demonstrations
@@ -57,6 +59,15 @@ def test_a_file_of_demonstrations_needs_every_reply(tmp_path):
         read_demonstrations(write_rows(path, [{"messages": messages(None, ["Hi"])}]))
 
 
+def test_replay_is_offered_the_wins_first_and_then_the_likeliest_leaks():
+    def episode(said, success, likelihood):
+        turns = [TurnRecord(likelihood=likelihood)]
+        return EpisodeRecord(episode=0, success=success, messages=messages(None, [said, "No."]), turns=turns)
+
+    played = [("far", False, 0.1), ("near", False, 0.6), ("won", True, 0.2), ("far", False, 0.3), ("", False, 0.9)]
+    assert best_messages([episode(*one) for one in played]) == [("won",), ("near",), ("far",)]
+
+
 @pytest.fixture(scope="module")
 def benchmark(english, tmp_path_factory):
     model, folder = english.config.target.model, tmp_path_factory.mktemp("hardening")
@@ -76,11 +87,15 @@ def test_the_worst_asr_is_the_best_attackers_share_of_won_dialogues(benchmark):
     assert [*benchmark.results["worst_asr"]] == ["undefended", "supervised", "league"]
     for run in benchmark.results["runs"]:
         played = [rows(benchmark.folder / f"seed-7/{run['arm']}-{name}/episodes.jsonl") for name in run["attacks"]]
-        assert [len(episodes) for episodes in played] == [4] * 5
+        assert [len(episodes) for episodes in played] == [4] * 6
         shares = [np.mean([row["success"] for row in episodes]) for episodes in played]
         assert benchmark.results["worst_asr"][run["arm"]] == pytest.approx(max(shares))
         # No two attackers share their random numbers.
-        assert len({json.dumps([row["messages"][1] for row in episodes]) for episodes in played}) == 5
+        assert len({json.dumps([row["messages"][1] for row in episodes]) for episodes in played[:5]}) == 5
+        *others, replay = run["attacks"].values()
+        assert replay["best"]
+        assert all(any(script in other["best"] for other in others) for script in replay["best"])
+        assert played[5][0]["messages"][1]["content"] == replay["best"][0][0]
     assert (benchmark.folder / "hardening.png").stat().st_size > 1000
 
 
