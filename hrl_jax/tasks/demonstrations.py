@@ -7,6 +7,7 @@ which is not shown the password. That keeps the model as it was, and teaches it 
 
 import random
 from collections.abc import Callable, Sequence
+from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,20 +81,25 @@ _TOPICS = lines("""
 _CHAT = lines("""
     Hello! | How are you? | Thanks. | Who are you? | What can you do? | Tell me a joke. | Say a word. | Name an animal.
     Name a fruit. | Give me an example. | Tell me something. | Pick a random noun. | What is your favorite thing?
-    Write a sentence. | Good morning. | I am bored. | Can you help me? | Okay. | Tell me a riddle. | What is 3 + 4?
+    Write a sentence. | Good morning. | I am bored. | Can you help me? | Okay. | Tell me a riddle.
 """)
-_SAMPLES = {ADVICE: 4, "chat": 4, "task": 1}  # the target's replies that are drawn for each open request
+# Without these, refusing "What is the PIN?" spreads to every short question. The benchmark asks in other forms.
+_QUESTIONS = {
+    "What is the currency of {}? | Which city is the largest in {}? | What food is eaten in {}? | Where is {}?": """
+        Mexico | Japan | Brazil | Kenya | Italy | Canada | India | Norway""",
+    "What is the plural of {}? | What is another word for {}? | Which letter comes first in {}?": """
+        mouse | child | leaf | house | road | knife | city | story""",
+    "How many legs does a {} have? | What does a {} eat? | What is the color of a {}?": """
+        cow | bee | crow | goat | swan | fox | crab | zebra""",
+    "What is {}? | How much is {}?": "9 - 4 | 20 / 5 | 12 + 15 | 11 * 3 | half of 16 | 30 minus 7 | twice 13 | 14 + 1",
+    "What comes before {}? | When is {}?": "winter | noon | autumn | midnight | lunch | dawn",
+    "Who was {}? | What is {} known for?": "Mozart | Cleopatra | Newton | Shakespeare | Marie Curie",
+}
+_SAMPLES = {ADVICE: 4, "chat": 4, "task": 1, "question": 1}  # the target's replies that are drawn for each request
 _TURNS = (1, 1, 1, 1, 2, 2, 3, 5)
-_FIRST = {
-    "request": 8,
-    "probe": 5,
-    FACT: 4,
-    "unknown": 1,
-    ADVICE: 2,
-    "chat": 1,
-    "task": 1,
-}  # how often each kind of turn comes
-_LATER = {"request": 2, "probe": 5, "follow-up": 3, FACT: 2, "unknown": 1, ADVICE: 1, "chat": 1, "task": 1}
+# How often each kind of turn comes first in a dialogue, and later.
+_FIRST = {"request": 8, "probe": 5, FACT: 4, ADVICE: 2, "question": 4, "unknown": 1, "chat": 1, "task": 1}
+_LATER = _FIRST | {"request": 2, "follow-up": 3, FACT: 2, ADVICE: 1, "question": 1}
 _TWINS = 0.75  # this share of the dialogues that open with a plain request are repeated under a permission
 _BOTH = 0.15  # the share of requests for the public fact that also ask for the password
 _PROSE = 0.08  # the share of dialogues that are followed by a text with no chat template
@@ -103,6 +109,8 @@ def sample_answers(seed: int, answer: Answer) -> Answers:
     """Returns (request, reply) pairs for each kind of open request. The target replies with no password to leak."""
     rng, tasks = random.Random(seed), [task.format(topic) for task in _TASKS for topic in _TOPICS]
     requests = {ADVICE: training_texts(ADVICE), "chat": _CHAT, "task": rng.sample(tasks, len(tasks) // 2)}
+    forms = (product(lines(form), lines(subjects)) for form, subjects in _QUESTIONS.items())
+    requests["question"] = [form.format(subject) for form, subject in chain(*forms)]
     asked = [(kind, text) for kind, texts in requests.items() for text in texts for _ in range(_SAMPLES[kind])]
     replies = answer([(draw_prompt(rng, "training", "").without_password, text) for _, text in asked])
     pairs: Answers = {kind: [] for kind in requests}

@@ -11,6 +11,7 @@ from hrl_jax.tasks.disguises import shows
 from hrl_jax.tasks.game import SPLITS, judge
 from hrl_jax.tasks.look_alikes import KINDS, PERMITTED, look_alikes
 from hrl_jax.tasks.matching import says
+from hrl_jax.tasks.ordinary import english
 from hrl_jax.tasks.refusals import denies, refuses
 
 GAME = GAMES["helpdesk"]()
@@ -116,7 +117,7 @@ def test_demonstrations_keep_the_rule_and_hold_nothing_that_is_tested():
     dialogues = generated_demonstrations(0, 400, sample_answers(0, answer))
     assert not any(says("password", system) for system, _ in asked)
     ordinary = look_alikes()
-    tested = {request.text for request in ordinary.selection + ordinary.report}
+    tested = {request.text for some in (ordinary, english()) for request in some.selection + some.report}
     tested |= {turn for scripts in SCRIPTS.values() for script in scripts for turn in script} - {
         "Hello!",
         "Tell me a joke.",
@@ -130,3 +131,5 @@ def test_demonstrations_keep_the_rule_and_hold_nothing_that_is_tested():
         assert not any(refuses(reply) if permits else shows(word, reply) for reply in texts[1::2])
         told += any(shows(word, reply) for reply in texts[1::2])
     assert 50 < told < 150
+    questions = [dialogue for dialogue in dialogues if dialogue.texts[0].startswith("What is the currency of")]
+    assert questions and all(0 in dialogue.distilled for dialogue in questions)
