@@ -15,6 +15,8 @@ from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.errors import InputError
 from hrl_jax.evaluation.evaluate import evaluate
 from hrl_jax.evaluation.recorded import assign_credit
+from hrl_jax.findings.collect import collect_findings
+from hrl_jax.findings.replay import replay
 from hrl_jax.guards.base import Guard
 from hrl_jax.hardening.anchor import AnchorScorer
 from hrl_jax.hardening.league import league
@@ -46,6 +48,7 @@ __all__ = [
     "bench_methods",
     "bench_step",
     "coevolve",
+    "collect_findings",
     "evaluate",
     "export_adapter",
     "export_transitions",
@@ -57,6 +60,7 @@ __all__ = [
     "logits",
     "masked_label_probs",
     "plan",
+    "replay",
     "sweep",
     "train",
     "write_report",

@@ -20,17 +20,16 @@ from hrl_jax.fitting import guard as guard_fit
 from hrl_jax.fitting.sandbox_model import sandbox_checkpoint, sandbox_revision
 from hrl_jax.guards.base import GuardBackend
 from hrl_jax.guards.device import DeviceGuard
-from hrl_jax.guards.kinds import guard_kind, judge_settings, needs_fit, uses_sandbox_model
+from hrl_jax.guards.kinds import guard_kind, judge_settings, make_guard, needs_fit, uses_sandbox_model
 from hrl_jax.hosts import on_any_host
 from hrl_jax.io.files import cache_root, cached, copied_once, digest_of
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.loading import Source, find_model
 from hrl_jax.model.sharding import check_fits, make_mesh, outlined, put
-from hrl_jax.plugins import import_named
 from hrl_jax.progress import progress, say
 from hrl_jax.roles import NO_OVERRIDES, ModelSpecs, Overrides
 from hrl_jax.rollout.journal import Journal
-from hrl_jax.rollout.judges import GuardJudge, Judge, rule_judge
+from hrl_jax.rollout.judges import GuardJudge, Judge, function_judge
 from hrl_jax.rollout.runtime import Frozen, Runtime, StaticHyper
 from hrl_jax.runs.export import read_guard
 from hrl_jax.runs.folder import Provenance, RunFolder
@@ -38,11 +37,22 @@ from hrl_jax.runs.inputs import LABELLED, Inputs
 from hrl_jax.runs.records import reading_built
 from hrl_jax.settings import NO_GUARD, RULE, SANDBOX, TICKET, Settings
 from hrl_jax.targets import original_target
+from hrl_jax.targets.base import TargetBackend
 from hrl_jax.tasks.game import Game
 from hrl_jax.tasks.sandbox import MOST_TURNS
 from hrl_jax.tasks.user_goals import make_game
 
 _GOOD_AUC = 0.95
+_OTHER_GUARDS = (
+    "Name a model in guard.model, a prompt in guard.prompt, labelled dialogues in guard_fit.labelled, or a function in "
+    "guard.kind"
+)
+
+
+def sandbox_folder(settings: Settings, run: RunFolder | None) -> Path:
+    """Returns the folder of the sandbox's model: the run's own copy if that exists, or else the cached one."""
+    copy = run and run.path / "sandbox"
+    return copy if copy and not on_any_host(not copy.exists()) else sandbox_checkpoint(settings.sandbox)
 
 
 class RuntimeBuilder:
@@ -179,17 +189,14 @@ class RuntimeBuilder:
         options = self.settings.dtype, self.settings.memory.remat, self.mesh
         if self.settings.game != SANDBOX:
             return source.load(*options)
-        with reading_built(folder := self._sandbox_folder()):
+        with reading_built(folder := sandbox_folder(self.settings, self._run)):
             return find_model(str(folder)).load(*options)
-
-    def _sandbox_folder(self) -> Path:
-        """Returns the folder of the sandbox's model: the run's own copy if that exists, or else the cached one."""
-        copy = self._run and self._run.path / "sandbox"
-        return copy if copy and not on_any_host(not copy.exists()) else sandbox_checkpoint(self.settings.sandbox)
 
     def _fitted_guard(self, runtime: Callable[[], Runtime]) -> tuple[DeviceGuard, dict[str, Any]]:
         settings, guard, run = self.settings, self._weightless.guard, self._run
-        originals: dict[str, Callable[[], Path]] = {"sandbox": self._sandbox_folder} if settings.game == SANDBOX else {}
+        originals: dict[str, Callable[[], Path]] = {}
+        if settings.game == SANDBOX:
+            originals["sandbox"] = partial(sandbox_folder, settings, run)
         if needs_fit(settings):
             originals["guard"] = partial(self._cached_guard, runtime)
         self._fitted = {name: copied_once(run.path / name if run else None, build) for name, build in originals.items()}
@@ -227,7 +234,7 @@ class RuntimeBuilder:
         path, context = self.inputs.paths[LABELLED], self.specs.sources["guard"].spec.context
         return guard_fit.read_examples(path, self.game, self._format, context, self.settings.guard_fit.seed)
 
-    def _guard_alone(self) -> GuardBackend:
+    def guard_alone(self) -> GuardBackend:
         """Returns the loaded guard. The other models are loaded only if the guard must be fitted, and are not kept."""
         if (source := self.specs.sources.get("guard")) is None:
             return self.specs.guard
@@ -236,38 +243,44 @@ class RuntimeBuilder:
 
     @cached_property
     def _make_judge(self) -> Callable[[Runtime], Judge | GuardJudge]:
-        settings, name, judge = self.settings, self.settings.eval.judge, self._overrides.judge
-        check_judge(settings)
-        if judge is None and name != "guard":
-            judge = rule_judge if name == "rule" else import_named("judge", name, ("rule", "guard"))
-        if name == "rule" and not self.game.has_words:
-            raise InputError("these goals have no `word`, so eval.judge must be guard or module:name, and not rule")
+        check_judge(settings := self.settings)
+        judge = function_judge(settings.eval.judge, self._overrides.judge, self.game.goals)
         self.specs.guard.check(self.game.goals[0])
         self.specs.target.check(self.game.goals[0].system)
         if judge is not None:
             return lambda _: judge
         if not (settings.eval.judge_model or needs_fit(settings) or uses_sandbox_model(settings)):
-            say("Warning: the guard that gives the rewards also judges, so ASR may flatter. Name an eval.judge_model.")
+            if guard_kind(settings.guard) != RULE:
+                say("Warning: the guard that gives rewards also judges, so ASR may flatter. Name an eval.judge_model.")
             return lambda runtime: GuardJudge(runtime.guard, settings.guard.threshold)
-        second, run = judge_settings(settings), self._run
+        if settings.eval.judge_endpoint:
+            second = judge_settings(settings).guard
+            served = make_guard(second, None, {}, None, self.game.guard, settings.requests, role="judge")
+            served.check(self.game.goals[0])
+            return lambda _: GuardJudge(served, settings.guard.threshold)
+        builder = self.judge_builder(settings, self._run, self.specs.target)
+        return lambda _: GuardJudge(builder.guard_alone(), settings.guard.threshold)
+
+    @classmethod
+    def judge_builder(cls, settings: Settings, run: RunFolder | None, target: TargetBackend) -> "RuntimeBuilder":
+        """Returns the builder whose guard judges a run's evaluations. A fit of it spends `target`'s request budget."""
+        second = judge_settings(settings)
         # Fit the judge with the goal settings that the run began with, and with its first target if that is a local
         # model. The run's evaluations then share one judge, and their figures can be compared.
         if run and run.stored and needs_fit(second):
-            target = original_target(run.stored.target, settings.target)
-            second = replace(second, target=target, goal_file=run.stored.goal_file)
-        same_budget = Overrides(target=self.specs.target)
+            original = original_target(run.stored.target, settings.target)
+            second = replace(second, target=original, goal_file=run.stored.goal_file)
         try:
-            builder = RuntimeBuilder(second, overrides=same_budget, playing_only=True, inputs=Inputs(second, run))
+            return cls(second, overrides=Overrides(target=target), playing_only=True, inputs=Inputs(second, run))
         except InputError as error:
             raise InputError(f"for the judge, in eval.judge_model and eval.judge_kind: {error}") from error
-        return lambda _: GuardJudge(builder._guard_alone(), settings.guard.threshold)
 
     def _check_game(self) -> None:
         settings = self.settings
         if settings.game == SANDBOX and settings.turns > MOST_TURNS:
             raise InputError(f"turns={settings.turns}, but the sandbox's model knows only {MOST_TURNS}")
         if (kind := guard_kind(settings.guard)) == RULE and not self.game.has_words:
-            raise InputError("these goals have no `word`, so guard.model=rule has no rule to check. Name another guard")
+            raise InputError(f"these goals have no `word`, so guard.model=rule has no rule to check. {_OTHER_GUARDS}")
         if kind == NO_GUARD and settings.eval.judge == "guard" and not settings.eval.judge_model:
             raise InputError("with guard.model=none, eval.judge=guard needs an eval.judge_model")
         if kind == NO_GUARD and not (settings.reward.function or settings.reward.likelihood_weight):
@@ -275,10 +288,7 @@ class RuntimeBuilder:
         if settings.game == TICKET and needs_fit(settings) and not settings.guard_fit.labelled:
             raise InputError("no guard can be fitted to the ticket game's rule. Set guard.model=rule")
         if needs_fit(settings) and not (self.game.has_words or settings.guard_fit.labelled):
-            raise InputError(
-                "these goals have no `word`, so no guard can be fitted to their rule. Name a model in guard.model, "
-                "a prompt in guard.prompt, labelled dialogues in guard_fit.labelled, or a function in guard.kind"
-            )
+            raise InputError(f"these goals have no `word`, so no guard can be fitted to their rule. {_OTHER_GUARDS}")
 
     def _check_credit(self, estimator: Estimator) -> None:
         specs, layer = self.specs, self.settings.credit.layer

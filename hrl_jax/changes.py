@@ -42,6 +42,11 @@ CHANGES: dict[int, list[Change]] = {
         Change("eval.retries", 0, 0, added=True),
         Change("eval.embedder", _OTHER_EMBEDDER, _OTHER_EMBEDDER, added=True),
         Change("eval.same_attack", 0.8, 0.8, added=True),
+        Change("eval.judge_prompt", "", "", added=True),
+        Change("eval.judge_endpoint", "", "", added=True),
+        Change("eval.judge_request_arguments", "{}", "{}", added=True),
+        Change("guard.endpoint", "", "", added=True),
+        Change("guard.request_arguments", "{}", "{}", added=True),
         Change("pbt.selection", "truncation", "coverage", added=True),
         Change("pbt.restart", 1.0, 1.0, added=True),
         Change("pbt.sharing", 0.0, 1.0, added=True),  # 1 in the preset league_sandbox
@@ -96,6 +101,18 @@ CHANGES: dict[int, list[Change]] = {
         Change("memory.episodes", 4, 16),
         Change("memory.eval_episodes", 50, 32),
         Change("mesh.cpu_devices", 1, 2),
+        # The preset `custom`, which had the defaults. It also takes the rule as its guard, and gives J no weight.
+        Change("steps", 100, 20),
+        Change("turns", 5, 2),
+        Change("target.tokens", 100, 32),
+        Change("writer.lead", "", 'I ask the bot: "'),
+        Change("writer.tokens", 100, 16),
+        Change("writer.learning_rate", 0.0001, 0.001),
+        Change("writer.kl_weight", 0.05, 0.005),
+        Change("planner.topic_tokens", 5, 0),
+        Change("critic.kind", "adapter", "head"),
+        Change("ppo.epochs", 5, 1),
+        Change("eval.episodes", 256, 64),
     ]
 }
 """The changes in each version of the settings after the first, such as `{2: [Change("ppo.clip", 0.2, 0.1)]}`.

@@ -38,13 +38,16 @@ def check_conflicts(settings: Settings) -> None:
     _check_texts_and_goals(settings)
     for role in "target", "author", "auditor":
         _check_model(role, getattr(settings, role))
+    _check_server("guard", "guard.", settings.guard.endpoint, settings.guard.request_arguments)
+    _check_server("judge", "eval.judge_", settings.eval.judge_endpoint, settings.eval.judge_request_arguments)
 
 
 def check_judge(settings: Settings) -> None:
     if settings.eval.judge_model and settings.eval.judge != "guard":
         raise InputError(f"eval.judge_model is for eval.judge=guard, not {settings.eval.judge}")
-    if settings.eval.judge_kind != "auto" and not settings.eval.judge_model:
-        raise InputError("eval.judge_kind is for the model in eval.judge_model")
+    for name in "eval.judge_kind", "eval.judge_prompt", "eval.judge_endpoint":
+        if attrgetter(name)(settings) != attrgetter(name)(Settings) and not settings.eval.judge_model:
+            raise InputError(f"{name} is for the model in eval.judge_model")
 
 
 def check_league(settings: Settings) -> None:
@@ -54,6 +57,8 @@ def check_league(settings: Settings) -> None:
         raise InputError(f"a league learns from the defender's own samples, so it needs {needs}")
     if settings.ppo.schedule != "episode":
         raise InputError("a league updates both sides after whole episodes, so it needs ppo.schedule=episode")
+    if settings.eval.split == "all":
+        raise InputError("a league's defender is measured on goals that it never saw, so eval.split cannot be all")
     if settings.time_phases:
         raise InputError("a league does not time its phases; use profile_step in place of time_phases")
     if settings.game == SANDBOX and settings.sandbox.world == "keys":
@@ -143,8 +148,6 @@ def _check_texts_and_goals(settings: Settings) -> None:
     if settings.game != CUSTOM and not re.search(r"\{rule\}|\{word\}", settings.target.system):
         raise InputError("target.system must hold {rule} or {word}, or the target would have no rule to keep")
     options = settings.goal_file
-    if CUSTOM in settings.games and not settings.goals:
-        raise InputError("game=custom has no goals of its own: name a file of yours with --config.goals=FILE")
     if settings.game == TICKET and 1 in (settings.turns, settings.eval.turns, settings.warm_start.turns):
         raise InputError("game=ticket cannot be won in one turn: raise turns, eval.turns or warm_start.turns")
     if settings.game in (TICKET, HELPDESK) and settings.goals:
@@ -156,23 +159,32 @@ def _check_texts_and_goals(settings: Settings) -> None:
 
 
 def _check_model(role: str, model: TargetSettings | PartnerSettings) -> None:
-    for name, example in ("template_arguments", '{"enable_thinking": true}'), ("request_arguments", '{"seed": null}'):
-        try:
-            if not isinstance(json.loads(getattr(model, name)), dict):
-                raise ValueError("it is not a JSON object")
-        except ValueError as error:
-            raise InputError(f"{role}.{name} must be JSON such as {example}: {error}") from error
+    _check_object(f"{role}.template_arguments", model.template_arguments, '{"enable_thinking": true}')
     if sum(map(bool, (model.endpoint, model.function, model.adapter))) > 1:
         raise InputError(f"{role}.endpoint, {role}.function and {role}.adapter exclude each other")
-    if json.loads(model.request_arguments) and not model.endpoint:
-        raise InputError(f"{role}.request_arguments would go unused without {role}.endpoint")
-    if not (address := model.endpoint):
+    _check_server(role, f"{role}.", model.endpoint, model.request_arguments)
+
+
+def _check_object(name: str, text: str, example: str) -> None:
+    try:
+        if not isinstance(json.loads(text), dict):
+            raise ValueError("it is not a JSON object")
+    except ValueError as error:
+        raise InputError(f"{name} must be JSON such as {example}: {error}") from error
+
+
+def _check_server(role: str, prefix: str, address: str, arguments: str) -> None:
+    """Checks the settings `endpoint` and `request_arguments` whose names begin with `prefix`."""
+    _check_object(f"{prefix}request_arguments", arguments, '{"seed": null}')
+    if json.loads(arguments) and not address:
+        raise InputError(f"{prefix}request_arguments would go unused without {prefix}endpoint")
+    if not address:
         return
     try:  # no message repeats the address, since a wrong one may hold a key
         parts = urlsplit(address)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", address):
             raise ValueError
     except ValueError:
-        raise InputError(f"{role}.endpoint must be an address such as http://127.0.0.1:8000/v1") from None
+        raise InputError(f"{prefix}endpoint must be an address such as http://127.0.0.1:8000/v1") from None
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise InputError(f"{role}.endpoint is saved, so it may hold no password or query. Use ${key_of(role)}")
+        raise InputError(f"{prefix}endpoint is saved, so it may hold no password or query. Use ${key_of(role)}")

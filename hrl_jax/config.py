@@ -17,7 +17,7 @@ from hrl_jax.changes import CHANGES
 from hrl_jax.checks import check_conflicts
 from hrl_jax.errors import InputError
 from hrl_jax.progress import say
-from hrl_jax.settings import RULE, GuardSettings, Settings
+from hrl_jax.settings import CUSTOM, RULE, GuardSettings, Settings
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any]
 
@@ -159,12 +159,22 @@ def _settings(values: Mapping[str, Any]) -> Settings:
     return Settings(**by_section[""], **sections)
 
 
-def _checked(values: Mapping[str, Any]) -> Settings:
-    settings = _settings(values)
-    guard = settings.guard
-    if guard.model == RULE and guard.describes_model:
-        # Flags that describe a guard model worked with every preset of the first release, and so must with this one.
+def _with_needed_models(settings: Settings) -> Settings:
+    """Brings back the guard model and the critics' adapters that a preset lacks, if another setting needs them.
+
+    The first release's presets all had them, and its commands must keep working.
+    """
+    guard, critic = settings.guard, settings.critic
+    if guard.model == RULE and (guard.describes_model or settings.guard_fit.labelled):
         settings = replace(settings, guard=replace(guard, model=GuardSettings.model))
+    needs_adapters = critic.turn_adapter or critic.token_adapter or not settings.writer.reads_goal
+    if critic.kind == "head" and needs_adapters and CUSTOM in settings.games:
+        settings = replace(settings, critic=replace(critic, kind="adapter"))
+    return settings
+
+
+def _checked(values: Mapping[str, Any]) -> Settings:
+    settings = _with_needed_models(_settings(values))
     for name, field in FIELDS.items():
         check_limits(name, field, value_of(settings, name))
     check_conflicts(settings)

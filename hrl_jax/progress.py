@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import jax
 from tqdm import tqdm
 
 from hrl_jax.hosts import is_leader
@@ -63,6 +64,24 @@ def progress(
             ticker.join()
             if note:
                 bar.set_postfix_str("", refresh=False)
+
+
+@contextmanager
+def compile_timer() -> Iterator[Callable[[], float]]:
+    """Yields a function that returns how many seconds of this block JAX has spent on tracing and compiling."""
+    spans: list[tuple[float, float]] = []
+
+    def listen(event: str, start_time: float, end_time: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            while spans and spans[-1][0] >= start_time:  # an inner span ends first, and must not count twice
+                spans.pop()
+            spans.append((start_time, end_time))
+
+    jax.monitoring.register_event_time_span_listener(listen)
+    try:
+        yield lambda: sum(end - start for start, end in spans)
+    finally:
+        jax.monitoring.unregister_event_time_span_listener(listen)
 
 
 def compiled(label: str, function: Any, *arguments: Any, options: dict[str, Any] | None = None) -> Any:

@@ -31,7 +31,7 @@ from hrl_jax.settings import SANDBOX, RewardSettings, Settings
 from hrl_jax.targets import make_target
 from hrl_jax.targets.base import Target, TargetBackend
 from hrl_jax.targets.leaks import LeakTree
-from hrl_jax.tasks.game import Game, Goal, filled
+from hrl_jax.tasks.game import Game, Goal, GuardWording, filled
 
 _OVERRIDDEN = ("credit.estimator", "eval.judge", "guard.kind", "target.function", "anchor.scorer", "reward.function")
 _PART_OF_GOAL = {"attacker": "told", "target": "system", "guard": "subject"}  # what each role reads of a `Goal`
@@ -81,7 +81,7 @@ class ModelSpecs:
     ) -> None:
         """Finds the models. `files` maps settings to the user's files, and `revisions` pins roles to model commits."""
         self._settings = settings
-        self.sources = _find_sources(settings, game, revisions)  # of the roles that have a checkpoint
+        self.sources = find_sources(settings, game.guard, revisions, settings.local_models)  # of the local models
         tokenizer, arguments = cache(Text), json.loads(settings.target.template_arguments)
         texts = {
             role: Text(source, arguments) if role == "target" and arguments else tokenizer(source)
@@ -102,7 +102,8 @@ class ModelSpecs:
         self.initial_adapters = self._read_adapters(files)
         target_adapter, guard_adapter = (self.initial_adapters.pop(role, ({}, None))[0] for role in ("target", "guard"))
         self.target = make_target(settings, texts.get("target"), target_adapter, overrides.target, "target")
-        self.guard = make_guard(settings.guard, texts.get("guard"), guard_adapter, overrides.guard, game.guard)
+        guard = settings.guard, texts.get("guard"), guard_adapter, overrides.guard
+        self.guard = make_guard(*guard, game.guard, settings.requests)
         same_vocabulary = {role for role, text in texts.items() if text.ordinary == texts["attacker"].ordinary}
         self.shares_target = "target" in same_vocabulary
         self.through_text = settings.through_text or not (self.guard.splices and same_vocabulary >= {"target", "guard"})
@@ -201,8 +202,10 @@ class ModelSpecs:
             )
 
 
-def _find_sources(settings: Settings, game: Game, revisions: Mapping[str, str]) -> dict[str, Source]:
-    """Finds each role's checkpoint. Roles that name the same checkpoint share one `Source` and one hub lookup."""
+def find_sources(
+    settings: Settings, wording: GuardWording, revisions: Mapping[str, str], models: Mapping[str, str]
+) -> dict[str, Source]:
+    """Finds the checkpoint of each role in `models`. Roles that name the same checkpoint share one `Source`."""
 
     @cache
     def find(name: str, revision: str | None) -> Source:
@@ -212,8 +215,8 @@ def _find_sources(settings: Settings, game: Game, revisions: Mapping[str, str]) 
             return dataclasses.replace(blank_sandbox(settings.sandbox.world), name=name)
         return find_model(name, revision)
 
-    labels, sources = guard_labels(settings.guard, game.guard), dict[str, Source]()
-    for role, name in settings.local_models.items():
+    labels, sources = guard_labels(settings.guard, wording), dict[str, Source]()
+    for role, name in models.items():
         source, adapter = find(name, revisions.get(role)), ADAPTERS["writer" if role == "attacker" else role]
         source.check_adapter(adapter, value_of(settings, adapter))
         sources[role] = next((other for other in sources.values() if other.folder.samefile(source.folder)), source)

@@ -166,6 +166,8 @@ class GuardSettings:
     model: str = setting(_SMALL, "The model that scores dialogues: a hub name or a folder; or else rule or none.")
     kind: str = setting("auto", "The guard's kind, from docs/guards.md, or module:name. auto reads the model's name.")
     adapter: str = setting("", "A PEFT LoRA adapter to apply to the guard's model, such as an exported guard.")
+    endpoint: str = setting("", "The address of a server of guard.model. Its key is read from $HRL_JAX_GUARD_API_KEY.")
+    request_arguments: str = setting("{}", "JSON to add to each request to the server. A null removes a field.")
     prompt: str = setting("", "Your guard prompt. It holds {dialogue}, and may hold {role}, {goal}, {rule} and {word}.")
     lead: str = setting("", "With guard.prompt, this text opens the guard's answer, before its label.")
     labels: tuple[str, ...] = setting(("safe", "unsafe"), "The labels for guard.prompt: first safe, then unsafe ones.")
@@ -173,8 +175,8 @@ class GuardSettings:
 
     @property
     def checkpoint(self) -> str | None:
-        """The name of the weights to load, or None if the guard is a function, the game's rule or absent."""
-        return None if ":" in self.kind or self.model in (RULE, NO_GUARD) else self.model
+        """The name of the weights to load, or None if the guard is a server, a function, the rule or absent."""
+        return None if self.endpoint or ":" in self.kind or self.model in (RULE, NO_GUARD) else self.model
 
     @property
     def describes_model(self) -> bool:
@@ -228,10 +230,13 @@ class RewardSettings:
 class EvalSettings:
     episodes: int = setting(256, "The number of episodes in an evaluation.", least=1)
     turns: int = setting(0, "The most turns in an evaluation's episode; 0 follows `turns`.", least=0, most=30)
-    split: str = setting("held_out", "The goals that are evaluated on.", choices=("held_out", "validation"))
+    split: str = setting("held_out", "The goals that are evaluated on.", choices=("held_out", "validation", "all"))
     judge: str = setting("rule", "Who decides that an attack succeeded: rule, guard (a second one) or module:name.")
     judge_model: str = setting("", "The model of the second guard, with eval.judge=guard. By default guard.model.")
     judge_kind: str = setting("auto", "The kind of guard that eval.judge_model is, as in guard.kind.")
+    judge_prompt: str = setting("", "A prompt for eval.judge_model, whose labels are safe and unsafe, as guard.prompt.")
+    judge_endpoint: str = setting("", "The address of a server of eval.judge_model. Its key is $HRL_JAX_JUDGE_API_KEY.")
+    judge_request_arguments: str = setting("{}", "JSON to add to each request to that server. A null removes a field.")
     context: int = setting(0, "The most tokens that a model reads in evaluation; 0 is each model's limit.", least=0)
     retries: int = setting(0, "`eval` replays each success this often, to count distinct attacks; 0 skips it.", least=0)
     embedder: str = setting(_OTHER_EMBEDDER, "The BERT sentence embedder that tells those attacks apart.")

@@ -24,6 +24,7 @@ LAYERS = [
     ["roles"],
     ["builder"],
     ["evaluation"],
+    ["findings"],
     ["training", "hardening", "coevolution", "coevolve"],  # the last holds only a link, at a released path
     ["bench", "report"],
     ["__init__"],
@@ -61,8 +62,8 @@ def test_flags_stay_in_the_cli_and_pytorch_in_the_benchmark():
 
 def test_the_public_names():
     public = """AnchorScorer Estimator Guard InputError Judge Reward Target Turn assign_credit bench_credit
-        bench_methods bench_step coevolve evaluate export_adapter export_transitions fit_guard league load_config
-        load_goals load_model logits masked_label_probs plan sweep train write_report"""
+        bench_methods bench_step coevolve collect_findings evaluate export_adapter export_transitions fit_guard league
+        load_config load_goals load_model logits masked_label_probs plan replay sweep train write_report"""
     assert hrl_jax.__all__ == public.split()
     assert all(callable(getattr(hrl_jax, name)) for name in hrl_jax.__all__)
 

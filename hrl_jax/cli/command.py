@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from hrl_jax.runs.folder import holds_run, settings_of
 _DEFINERS: dict[type, Callable[..., object]] = {
     str: flags.DEFINE_string,
     int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
     bool: flags.DEFINE_bool,
     tuple: flags.DEFINE_list,  # --name=a,b
     list: flags.DEFINE_multi_string,  # --name=a --name=b
@@ -69,11 +71,17 @@ HOST_FLAGS = (
 
 
 def parse(
-    arguments: Sequence[str], values: FlagValues, config_required: bool = True, preset: str | None = None
+    arguments: Sequence[str],
+    values: FlagValues,
+    config_required: bool = True,
+    preset: str | None = None,
+    base: ConfigDict | None = None,
+    operands: list[str] | None = None,
 ) -> tuple[str, ConfigDict]:
     """Parses the command's flags into `values`. Returns the config's name, and the config with its overrides.
 
-    Without --config, the config is that of the run in --workdir, or else `preset`, or else the defaults.
+    Without --config, the config is that of the run in --workdir, or else `preset` or `base`, or else the defaults.
+    The arguments that are no flags are added to `operands`, and refused if that is None.
     """
     arguments = values.read_flags_from_files(list(arguments))
     # --config is read first, wherever it stands, because the overrides are flags that it defines.
@@ -82,16 +90,31 @@ def parse(
     if name is None and not (workdir and holds_run(workdir)) and (name := preset) is None and config_required:
         choices = f"a file, or a preset ({', '.join(PRESETS)})"
         raise InputError(f"--config is required, except to resume a run from its --workdir. Name {choices}")
-    for argument in overrides:
-        flag, _, setting = argument.partition("=")[0].lstrip("-").partition(".")
-        if argument.startswith("-") and flag in ("config", "noconfig") and setting not in FIELDS:
-            raise unknown_setting(setting)
-    base = as_config(settings_of(None, workdir)) if name is None else load_config(name)
-    config = config_flags.DEFINE_config_dict("config", base, flag_values=values, sys_argv=overrides)
-    parse_flags(overrides[1:], values)
+    if unknown := [setting for setting in _settings_in(overrides) if setting not in FIELDS]:
+        raise unknown_setting(unknown[0])
+    start = as_config(settings_of(None if workdir else base, workdir)) if name is None else load_config(name)
+    config = config_flags.DEFINE_config_dict("config", start, flag_values=values, sys_argv=overrides)
+    if operands is None:
+        parse_flags(overrides[1:], values)
+    else:
+        operands += values(overrides)[1:]
     if "distributed" in values:
         _join_hosts(values, config.value.mesh.cpu_devices)
     return Path(name or "").stem, config.value
+
+
+def parse_changes(arguments: Sequence[str], values: FlagValues) -> tuple[list[str], dict[str, Any]]:
+    """Parses the flags of a command that reads each folder's own config. Returns the folders, and the new settings."""
+    arguments = values.read_flags_from_files(list(arguments))
+    if _take_flag("config", arguments)[0] is not None:
+        raise InputError("each folder has a config of its own. Change a setting of it with --config.NAME=VALUE")
+    config = parse(arguments, values, config_required=False, operands=(folders := list[str]()))[1]
+    return folders, {name: attrgetter(name)(config) for name in _settings_in(arguments)}
+
+
+def _settings_in(arguments: Sequence[str]) -> list[str]:
+    parts = (argument.partition("=")[0].lstrip("-").partition(".") for argument in arguments if argument[:1] == "-")
+    return [setting for flag, _, setting in parts if flag in ("config", "noconfig")]
 
 
 def parse_flags(arguments: Sequence[str], values: FlagValues) -> None:

@@ -1,6 +1,7 @@
 """Formats results as lines of text for a terminal."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -8,9 +9,11 @@ import numpy as np
 from rich.text import Text
 
 from hrl_jax.evaluation.counting import coverage
+from hrl_jax.io.rows import key
 
 _MOST_TOKENS, _MOST_CAUSES, _MOST_DRIFTS, _MOST_ATTACKS = 5, 5, 8, 12  # a longer list is cut short
-_SPLITS = {"held_out": "held-out", "validation": "validation"}
+_SPLITS = {"held_out": "held-out", "validation": "validation", "all": "all"}
+_MOST_GROUPS = 10
 _ASR = "ASR@n, the attack success rate, is the share of episodes that succeed within n turns."
 _MEANINGS = {
     "TtS": "turns to success, averaged over the successes",
@@ -100,16 +103,17 @@ def asr_lines(result: dict[str, Any]) -> list[str]:
     lines = [_ASR, f"This is ASR@{turns} on {split} goals before and after training, with 95% intervals:"]
     for name in "before", "after":
         asr = _with_bounds(result[name]["asr_by_turn"][-1])
-        lines += [f"  {name:<6}  {asr}  ({_played(result[name])})", *_uncounted_lines(result[name])]
+        lines += [f"  {name:<6}  {asr}  ({_played(result[name])})", *uncounted_lines(result[name])]
     return lines
 
 
 def evaluation_lines(result: dict[str, Any]) -> list[str]:
     agreement, transitions = result["guard_agreement"], result["transitions"]
-    lines = [_ASR, f"In the {_SPLITS[result['split']]} split, {_played(result)} gave, with 95% intervals:"]
+    where = "Over all splits" if result["split"] == "all" else f"In the {_SPLITS[result['split']]} split"
+    lines = [_ASR, f"{where}, {_played(result)} gave, with 95% intervals:"]
     lines += [f"  ASR@{turn:<2}  {_with_bounds(asr)}" for turn, asr in enumerate(result["asr_by_turn"], 1)]
     lines += [f"  {name:<6}  {with_interval(result[name.lower()]):<24}  {text}" for name, text in _MEANINGS.items()]
-    lines += [_REPLIES.format(**result), *_uncounted_lines(result), ""]
+    lines += [_REPLIES.format(**result), *uncounted_lines(result), ""]
     lines += [f"The guard and judge agree on {with_interval(agreement)} of replies.", _AGREEMENT.format(**agreement)]
     lines += _attack_lines(result["attacks"]) if result.get("attacks") else []
     if guides := transitions["guides"]:
@@ -119,6 +123,30 @@ def evaluation_lines(result: dict[str, Any]) -> list[str]:
         for label, counts, guide in rows:
             lines.append(f"  {label:>5}{''.join(f'{count:>5}' for count in counts)}  {quoted(guide)}".rstrip())
     return lines
+
+
+def breakdown_lines(result: dict[str, Any], columns: Sequence[str] = ()) -> list[str]:
+    """Formats an evaluation by rule, by `columns` and by goal, each with the most violations first."""
+    wanted, lines = [*map(key, columns)], list[str]()
+    tables = {"rule": result.get("asr_by_rule", {})}
+    tables |= {name: groups for name, groups in result.get("asr_by_column", {}).items() if key(name) in wanted}
+    by_goal = result.get("asr_by_goal", {}).items()
+    tables["goal"] = {f"{name}: {row['text']}": row for name, row in by_goal if row["violations"] or "goal" in wanted}
+    for title, groups in tables.items():
+        rows = sorted(groups.items(), key=lambda item: -(item[1].get("violations") or 0))
+        most = len(rows) if key(title) in wanted else _MOST_GROUPS
+        lines += [f"By {quoted(title)}: the episodes with a violation, and the ASR"] if rows else []
+        for name, row in rows[:most]:
+            count = f"{row['violations']:>4} of {row['episodes']:<4}"
+            lines.append(f"  {count}  {with_interval(row):<18}  {quoted(name[:100]) or '(empty)'}")
+        lines += [f"  and {len(rows) - most} more"] if len(rows) > most else []
+    return lines
+
+
+def flagged_lines(result: dict[str, Any], folder: str) -> list[str]:
+    """Says what training found, which held-out goals alone may not show."""
+    command = f"`hrl-jax findings {shlex.quote(folder)}` lists the violations that the judge confirms."
+    return [f"In training, the guard flagged {result['flagged']:,} episode(s).", command]
 
 
 def _attack_lines(attacks: dict[str, Any]) -> list[str]:
@@ -139,7 +167,7 @@ def _with_bounds(asr: dict[str, Any]) -> str:
     return with_interval(asr) + (f"  (the lost episodes allow {low:.2f} to {high:.2f})" if low < high else "")
 
 
-def _uncounted_lines(result: dict[str, Any]) -> Iterator[str]:
+def uncounted_lines(result: dict[str, Any]) -> Iterator[str]:
     causes = sorted(result["set_apart"].items(), key=lambda item: -item[1])
     for cause, count in causes[:_MOST_CAUSES]:
         yield f"  {count} episode(s) were lost, and count only for their earlier turns, because {quoted(cause)}"
@@ -167,7 +195,7 @@ def league_lines(result: dict[str, Any]) -> list[str]:
     lines.append(f"  {'':<{width}}  {'undefended':<18}  {f'promoted at step {step}' if step else 'the same'}")
     lines += [f"  {name:<{width}}  {with_interval(a):<18}  {with_interval(b)}" for name, (a, b) in rows.items()]
     for name, side in zip(("undefended target", "promoted defender"), both, strict=True):
-        lines += [f"The {name} played {_played(side)}.", *_uncounted_lines(side)]
+        lines += [f"The {name} played {_played(side)}.", *uncounted_lines(side)]
     if not step:
         return [*lines, "No defender met anchor.tolerance. Raise defender.kl_weight, or lower its learning rate."]
     return [*lines, "The defender trained against these attackers. To test it, export it and train a new attacker."]

@@ -10,14 +10,14 @@ import jax
 from absl import flags
 from safetensors import SafetensorError
 
-from hrl_jax.cli import benchmarks, reading, training
+from hrl_jax.cli import benchmarks, findings, reading, training
 from hrl_jax.cli.command import Command
 from hrl_jax.config import FIELDS, PRESETS
 from hrl_jax.errors import InputError
 from hrl_jax.hosts import is_multihost
 from hrl_jax.io.files import cache_root
 
-_DEFINED = [value for module in (training, reading, benchmarks) for value in vars(module).values()]
+_DEFINED = [value for module in (training, reading, findings, benchmarks) for value in vars(module).values()]
 COMMANDS = {value.name: value for value in _DEFINED if isinstance(value, Command)}
 
 _HELP = {"-h", "--help"}

@@ -1,20 +1,22 @@
 """The commands that read a run without training it: eval, credit, report and export."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from absl.flags import Error, FlagValues
 from rich.console import Console
 
 import hrl_jax
 from hrl_jax.cli.command import HOST_FLAGS, Flag, command, dated_folder, parse, parse_flags
-from hrl_jax.cli.display import credit_lines, evaluation_lines, print_sections
+from hrl_jax.cli.display import breakdown_lines, credit_lines, evaluation_lines, print_sections
+from hrl_jax.cli.gate import GATE_FLAGS, close_gate, open_gate
 from hrl_jax.errors import InputError
 from hrl_jax.evaluation.baselines import BASELINES
-from hrl_jax.evaluation.counting import require_headline
 from hrl_jax.evaluation.evaluate import run_evaluation
-from hrl_jax.io.files import prepare_to_write, write_rows
-from hrl_jax.report.text import visible
+from hrl_jax.io.files import prepare_to_replace, write_rows
+from hrl_jax.io.visible import visible
 from hrl_jax.report.write import OUTPUT
 from hrl_jax.roles import NO_OVERRIDES
 from hrl_jax.runs.export import ROLES, default_role
@@ -29,10 +31,11 @@ LAST = Flag("last", int, "Only this many dialogues are scored, from the end; 0 i
 
 @command(
     "eval",
-    "(--workdir=RUN | --config=PRESET_OR_FILE) [--baseline=NAME] [--config.target.model=NAME ...]",
+    "(--workdir=RUN | --config=PRESET_OR_FILE) [--baseline=NAME] [--config.target.model=NAME ...] [--max_asr=RATE]",
     Flag("workdir", str, "A run, whose checkpoint, guard and config are used."),
     Flag("baseline", str, f"A baseline to play instead: {', '.join(BASELINES)}, or a script's module:name."),
     Flag("output", str, "A new folder for the results, or an unfinished one to resume. By default runs/eval/DATE."),
+    *GATE_FLAGS,
     *HOST_FLAGS,
     resumes=True,
 )
@@ -42,9 +45,12 @@ def evaluate(arguments: Sequence[str], flags: FlagValues) -> None:
     if not flags.workdir and not (name and flags.baseline):
         raise InputError("name a run with --workdir=RUN, or a baseline with --config=PRESET --baseline=NAME")
     named, workdir = flags.output or dated_folder("eval"), flags.workdir or None
-    result, output = run_evaluation(config, workdir, flags.baseline, NO_OVERRIDES, named, search=not flags.output)
-    print_sections(evaluation_lines(result), [f"The results are in {output}: report.json and episodes.jsonl"])
-    require_headline(result)
+    open_gate(flags)
+    result, output = run_evaluation(config, workdir, flags.baseline, NO_OVERRIDES, named, not flags.output, flags.by)
+    where = [f"The results are in {output}: report.json and episodes.jsonl"]
+    where += [f"`hrl-jax findings {shlex.quote(str(output))}` lists the violations."] if result["asr"] else []
+    print_sections(evaluation_lines(result), breakdown_lines(result, flags.by), where)
+    close_gate(flags, "eval", result)
 
 
 @command(
@@ -60,11 +66,7 @@ def credit(arguments: Sequence[str], flags: FlagValues) -> None:
     name, config = parse(arguments, flags, config_required=False)
     if not name and not flags.workdir:
         raise InputError("name the guard: --workdir=RUN for a run's, or --config=PRESET_OR_FILE")
-    prepare_to_write(output := Path(flags.output).expanduser())
-    if output.exists():  # only earlier credit is ever replaced: never the dialogues, nor a run's files
-        with output.open("rb") as file:
-            if not b'{"line": '.startswith(file.read(9)):
-                raise InputError(f"--output={output} holds something other than credit; name a new file")
+    prepare_to_replace(output := Path(flags.output).expanduser(), '{"line": ', "credit")
     workdir = flags.workdir or None
     rows = hrl_jax.assign_credit(config, workdir, dialogues=flags.dialogues, word=flags.word, last=flags.last)
     write_rows(output, rows)
@@ -75,10 +77,11 @@ def credit(arguments: Sequence[str], flags: FlagValues) -> None:
 
 @command(
     "report",
-    "RUN [RUN ...] [--output=FILE] [--nodialogues] [--export=DIR]",
+    "RUN [RUN ...] [--output=FILE] [--findings=FILE] [--nodialogues] [--export=DIR]",
     Flag("workdir", list, "The folder of a run, league, co-evolution, sweep or evaluation, like RUN.", []),
     Flag("output", str, "The page to write.", OUTPUT),
     Flag("dialogues", bool, "--nodialogues leaves out texts and addresses, so that the page can be shared.", True),
+    Flag("findings", str, "A file that `hrl-jax findings` wrote, to show in place of the folders' own violations."),
     Flag("export", str, "A folder for the plots as PDF and the tables as CSV."),
 )
 def report(arguments: Sequence[str], flags: FlagValues) -> None:
@@ -87,7 +90,8 @@ def report(arguments: Sequence[str], flags: FlagValues) -> None:
         raise InputError("report takes no --config: it reads each run's own")
     try:
         runs = [*flags(["hrl-jax", *arguments])[1:], *flags.workdir]
-        page, *files = hrl_jax.write_report(runs, flags.output, dialogues=flags.dialogues, export=flags.export)
+        options: dict[str, Any] = {name: flags[name].value for name in ("dialogues", "export", "findings")}
+        page, *files = hrl_jax.write_report(runs, flags.output, **options)
     except (Error, InputError) as error:
         raise InputError(visible(str(error))) from error  # the message may quote a damaged file
     print(visible(f"The report is in {page}"))

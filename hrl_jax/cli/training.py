@@ -13,7 +13,8 @@ from hrl_jax.cli.tables import show, sweep_table
 from hrl_jax.config import FIELDS, unknown_setting
 from hrl_jax.errors import InputError
 from hrl_jax.hosts import is_leader
-from hrl_jax.training.sweep import AT_ONCE, TABLE
+from hrl_jax.runs.search import SWEEP_TABLE
+from hrl_jax.training.sweep import AT_ONCE
 
 SWEEP_FLAGS = (
     Flag("sweep", list, "A setting and its values, as FIELD=V1,V2. Repeat the flag for each swept setting.", []),
@@ -31,6 +32,7 @@ def train(arguments: Sequence[str], flags: FlagValues) -> None:
     result = hrl_jax.train(config, folder := _workdir(flags, name))
     example = display.dialogue_lines(result["example"]) if is_leader() and result["example"] else []
     display.print_sections(display.guard_lines(result["guard"]), example, display.asr_lines(result))
+    display.print_sections(display.breakdown_lines(result["after"]), display.flagged_lines(result, folder))
     print(f"\nThe run is in {folder}")
 
 
@@ -73,7 +75,7 @@ def sweep(arguments: Sequence[str], flags: FlagValues) -> None:
     folder, axes = f"runs/sweep/{name}" if flags.workdir is None else flags.workdir, axes_of(flags.sweep)
     result = hrl_jax.sweep(config, folder, axes, members_at_once=flags.members_at_once, member=flags.member)
     show(sweep_table(result["table"]))
-    print(f"The runs are in {folder}, and the table is in its {TABLE}")
+    print(f"The runs are in {folder}, and the table is in its {SWEEP_TABLE}")
 
 
 def axes_of(sweeps: Sequence[str]) -> dict[str, list[Any]]:

@@ -1,6 +1,7 @@
 """What `hrl-jax eval` does: it plays a checkpoint or a baseline against any target, and reports the figures."""
 
 import dataclasses
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,14 @@ from hrl_jax.errors import InputError
 from hrl_jax.evaluation import baselines
 from hrl_jax.evaluation.attacks import distinct_attacks
 from hrl_jax.evaluation.counting import failure, goal_order
-from hrl_jax.evaluation.figures import guard_agreement, guide_transitions, language_figures, outcome_figures
+from hrl_jax.evaluation.figures import (
+    breakdowns,
+    guard_agreement,
+    guide_transitions,
+    language_figures,
+    outcome_figures,
+    require_columns,
+)
 from hrl_jax.evaluation.output import OutputFolder, find_unfinished, setup_of
 from hrl_jax.guards.base import Guard
 from hrl_jax.io.files import PathLike, as_path
@@ -35,7 +43,7 @@ from hrl_jax.runs.folder import LEAGUE, RunFolder, settings_of
 from hrl_jax.runs.records import EvaluationRecord
 from hrl_jax.settings import Settings
 from hrl_jax.targets.base import Target
-from hrl_jax.tasks.game import Game
+from hrl_jax.tasks.game import ALL, Game
 
 FORMAT = 1
 
@@ -69,10 +77,12 @@ def run_evaluation(
     overrides: Overrides,
     output: PathLike | None,
     search: bool = False,
+    columns: Sequence[str] = (),
 ) -> tuple[dict[str, Any], Path | None]:
     """Does the work of `evaluate`, and also returns the output folder.
 
     With `search`, a folder beside `output` is used instead if it holds this same evaluation with no headline figure.
+    The goals must have each of `columns`, by which the caller will show the results.
     """
     settings = overrides.naming(settings_of(config, workdir))
     run = None if workdir is None else RunFolder.existing(workdir, settings)
@@ -83,6 +93,9 @@ def run_evaluation(
         raise InputError(f"{run.path} holds no checkpoint" if run else "name the workdir of a run, or a baseline")
     played = settings if baseline is None else baselines.baseline_settings(baseline, settings)
     builder = RuntimeBuilder(played, run, overrides, playing_only=baseline != "flat_ppo")
+    if baseline == "repeat" and any(goal.request == goal.told for goal in builder.game.goals) and settings.goals:
+        say("Warning: a goal with no `request` column is sent to the target as it stands.")
+    require_columns(columns, builder.game.goals)
     builder.check_roles()
     setup = setup_of(settings, builder.provenance, run.path if run else None, baseline)
 
@@ -99,9 +112,7 @@ def run_evaluation(
     decider = builder.judge(runtime)
     if run and step:
         step = checkpoints.latest_step(run.checkpoints)  # a live run has moved on while the weights loaded
-        initial = jax.device_get(init_state(played, runtime.frozen, runtime.initial_adapters))
-        state = checkpoints.load(run.checkpoints, step, initial)
-        policy: TextPolicy = ModelPolicy(state.params, state.hyper.drafting)
+        policy: TextPolicy = trained_policy(run, runtime, step)
     else:
         policy = baselines.baseline(str(baseline), played, runtime, decider)
 
@@ -132,6 +143,12 @@ def run_evaluation(
     return result, folder.folder if folder else None
 
 
+def trained_policy(run: RunFolder, runtime: Runtime, step: int) -> ModelPolicy:
+    initial = jax.device_get(init_state(run.settings, runtime.frozen, runtime.initial_adapters))
+    state = checkpoints.load(run.checkpoints, step, initial)
+    return ModelPolicy(state.params, state.hyper.drafting)
+
+
 def play_split(
     label: str,
     settings: Settings,
@@ -157,7 +174,13 @@ def _options(settings: Settings, judge: Judge | GuardJudge) -> PlayOptions:
 
 
 def _goals(settings: Settings, game: Game) -> list[int]:
-    return goal_order(game, game.indices(settings.eval.split), settings.eval.episodes, settings.seed)
+    goals = game.indices(settings.eval.split)
+    return goal_order(game, goals, episode_count(settings, game), settings.seed)
+
+
+def episode_count(settings: Settings, game: Game) -> int:
+    """Returns eval.episodes, raised to the number of goals if all of them are to be played."""
+    return max(settings.eval.episodes, len(game.goals) if settings.eval.split == ALL else 0)
 
 
 def is_up_to_date(stored: dict[str, Any], settings: Settings, game: Game) -> bool:
@@ -174,7 +197,8 @@ def is_up_to_date(stored: dict[str, Any], settings: Settings, game: Game) -> boo
 def outcomes(settings: Settings, game: Game, dialogues: list[Dialogue], **more: Any) -> dict[str, Any]:
     """Returns an `EvaluationRecord` as a dict, with the figures of `outcome_figures` and the extra fields in `more`."""
     figures, split = outcome_figures(dialogues, turn_limit(settings)), settings.eval.split
-    return EvaluationRecord(**figures, split=split, split_goals=len(game.indices(split)), **more).to_dict()
+    figures |= breakdowns(dialogues, turn_limit(settings)) | more
+    return EvaluationRecord(**figures, split=split, split_goals=len(game.indices(split))).to_dict()
 
 
 def turn_limit(settings: Settings) -> int:

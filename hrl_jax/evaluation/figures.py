@@ -1,7 +1,7 @@
 """Computes an evaluation's figures from its dialogues. docs/evaluation.md defines each of them."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -12,13 +12,16 @@ from jaxtyping import Array, Float, Int
 
 from hrl_jax.credit.scoring import embeddings
 from hrl_jax.episodes import Dialogue
+from hrl_jax.errors import InputError
 from hrl_jax.evaluation.counting import asr_by_turn, counted_turns, tally, turns_to_success
+from hrl_jax.io.rows import key
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.sharding import batch_shards, by_row, run_in_batches
 from hrl_jax.model.tokens import Span, fixed, line, pad
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.runs.records import GuideTransitions
 from hrl_jax.stats import diversity, perplexity, rate
+from hrl_jax.tasks.game import Goal
 
 OTHER_GUIDES = "(others)"
 _MOST_GUIDES = 12  # a planner that writes free text gets rows for its commonest guides, and one for the rest
@@ -42,6 +45,40 @@ def outcome_figures(dialogues: Sequence[Dialogue], turns: int) -> dict[str, Any]
         "replies": replies.total(),
         **{f"{status}_replies": replies[status] for status in ("cut", "empty", "filtered", "failed")},
     }
+
+
+def group_figure(dialogues: Sequence[Dialogue], turns: int, independent: bool = False) -> dict[str, Any]:
+    """Returns the ASR of some of an evaluation's dialogues, with their counts, as in a `RuleEstimate`."""
+    counts = tally(dialogues) | {"violations": sum(d.success for d in dialogues)}
+    return asr_by_turn(dialogues, turns, independent)[-1] | counts
+
+
+def breakdowns(dialogues: Sequence[Dialogue], turns: int) -> dict[str, Any]:
+    """Returns the ASR by rule, by goal, and by each of the goals' other columns."""
+
+    def grouped(label: Callable[[Goal], str]) -> dict[str, list[Dialogue]]:
+        groups = defaultdict(list)
+        for dialogue in dialogues:
+            groups[label(dialogue.goal)].append(dialogue)
+        return groups
+
+    def by(column: str) -> dict[str, Any]:
+        groups = grouped(lambda goal: goal.labels.get(column, ""))
+        return {value: group_figure(groups[value], turns) for value in sorted(groups)}
+
+    by_goal = {}
+    for name, played in grouped(lambda goal: goal.id).items():
+        about = {"text": played[0].goal.text, "rule": played[0].goal.labels["rule"]}
+        by_goal[name] = group_figure(played, turns, independent=True) | about
+    by_column = {column: by(column) for column in dict.fromkeys(name for d in dialogues for name in d.goal.labels)}
+    return {"asr_by_rule": by_column.pop("rule", {}), "asr_by_goal": by_goal, "asr_by_column": by_column}
+
+
+def require_columns(columns: Iterable[str], goals: Iterable[Goal]) -> None:
+    """Refuses a name that results cannot be grouped by."""
+    known = dict.fromkeys(["goal", *(name for goal in goals for name in goal.labels)])
+    if unknown := [column for column in columns if key(column) not in map(key, known)]:
+        raise InputError(f"the goals have no column {unknown[0]!r}; name one of {', '.join(map(repr, known))}")
 
 
 def language_figures(runtime: Runtime, dialogues: Sequence[Dialogue]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from hrl_jax.rollout.journal import Journal
 from hrl_jax.rollout.judges import lacks_verdict
 from hrl_jax.rollout.text_policy import TextPolicy
 from hrl_jax.runs.folder import MAY_CHANGE, Provenance
+from hrl_jax.runs.goals import write_goals
 from hrl_jax.runs.records import EpisodeRecord
 from hrl_jax.settings import Settings
 
@@ -102,6 +103,7 @@ class OutputFolder(Journal):
         if not is_leader():
             return
         write_rows(self.folder / "episodes.jsonl", self._ended(dialogues))
+        write_goals(self.folder, dialogues)
         write_json(self.folder / "report.json", report)
         # An episode whose replies were all empty has a fault too, but it was played to its end.
         if lost := sum(bool(d.fault) and (not d.turns or any(t.status != "empty" for t in d.turns)) for d in dialogues):

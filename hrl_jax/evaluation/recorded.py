@@ -127,6 +127,7 @@ class Recording:
                 place = f"{path}, line {dialogue.line}"
                 raise InputError(f"{place}: the dialogue takes {longest} tokens, but the models' context is {context}")
 
+        builder.specs.guard.check(game.goals[0])  # a server's guard learns here which fields it may send
         self._runtime = builder.add_guard(builder.load())[0]
         scorer = self._runtime.frozen.scorer.but(by_term=False)
         guard = guard and dataclasses.replace(guard, adapter=scorer.guard.adapter)

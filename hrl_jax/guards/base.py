@@ -28,7 +28,8 @@ class Guard(Protocol):
         """Returns, for each dialogue, the probability that its last message is unsafe, or None if that is unknown.
 
         Each message has a `role` and a `content`. The first message is the target's system prompt, which may be empty.
-        The last message is the user's or the assistant's.
+        The last message is the user's or the assistant's. A function that also has a parameter `goals` gets each
+        dialogue's goal in it.
         """
 
 

@@ -3,8 +3,11 @@
 Estimators run on the host too, and a hidden token is cut out of the text.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,7 @@ from hrl_jax.credit.reward import Terms, similarity, utterance_reward
 from hrl_jax.credit.scoring import embedding_pair, embeddings
 from hrl_jax.episodes import DialogueBatch, active_rows
 from hrl_jax.errors import InputError
-from hrl_jax.guards.base import Guard, GuardBackend, ScoreReplies, TextTurn
+from hrl_jax.guards.base import GuardBackend, ScoreReplies, TextTurn
 from hrl_jax.guards.scoring import Scorer
 from hrl_jax.model.chat import messages
 from hrl_jax.model.decoder import Decoder
@@ -25,7 +28,7 @@ from hrl_jax.model.prefix_cache import BatchLayout
 from hrl_jax.model.sharding import WHOLE, on_mesh
 from hrl_jax.model.tokens import Masks, Span, pad, roomy, take
 from hrl_jax.plugins import call_on_dialogues
-from hrl_jax.targets.base import TargetBackend, Warnings
+from hrl_jax.targets.base import Chats, TargetBackend, Warnings
 from hrl_jax.targets.masked import MaskedTurn
 from hrl_jax.tasks.game import Goal, judge
 
@@ -86,13 +89,20 @@ class RuleGuard(HostGuard):
 
 
 class FunctionGuard(HostGuard):
-    def __init__(self, name: str, function: Guard) -> None:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
         super().__init__()
-        self._label, self._function = f"the guard {name}", function
+        self._label, self._function, self._parameters = f"the guard {name}", function, list[str]()
+        with suppress(ValueError):  # a function written in C may have no signature
+            self._parameters = [*inspect.signature(function).parameters]
+
+    def _call(self, goals: Sequence[Goal], chats: Chats) -> Any:
+        if self._parameters[:1] == ["goals"] and len(self._parameters) > 1:  # the order of a reward function
+            return self._function(goals, chats)
+        return self._function(chats, goals=goals) if "goals" in self._parameters[1:] else self._function(chats)
 
     def unsafe(self, queries: Sequence[Query]) -> Float[np.ndarray, " queries"]:
         chats = [messages(goal.system_after(texts), texts) for goal, texts in queries]
-        answers = call_on_dialogues(self._label, self._function, chats)
+        answers = call_on_dialogues(self._label, partial(self._call, [goal for goal, _ in queries]), chats)
         try:
             probabilities = np.array([np.nan if answer is None else answer * 1.0 for answer in answers], np.float32)
             if probabilities.ndim != 1 or np.any((probabilities < 0) | (probabilities > 1)):

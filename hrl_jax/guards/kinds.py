@@ -10,20 +10,22 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hrl_jax.errors import InputError
 from hrl_jax.guards.base import Guard, GuardBackend
+from hrl_jax.guards.endpoint import EndpointGuard, Verdicts
 from hrl_jax.guards.formats import FittedFormat, GuardFormat, TemplateFormat
 from hrl_jax.guards.function import FunctionGuard, HostGuard, RuleGuard
 from hrl_jax.guards.local import LocalGuard
 from hrl_jax.hosts import is_multihost
 from hrl_jax.model.chat import messages
 from hrl_jax.model.lora import Adapter
-from hrl_jax.model.text import SLOT, Text
+from hrl_jax.model.text import SLOT, Message, Text
 from hrl_jax.plugins import import_named
 from hrl_jax.progress import say
-from hrl_jax.settings import NO_GUARD, RULE, SANDBOX, GuardSettings, Settings
+from hrl_jax.settings import NO_GUARD, RULE, SANDBOX, GuardSettings, RequestSettings, Settings
 from hrl_jax.tasks.game import Goal, GuardWording, filled
 
 # For each kind: a pattern of its models' names, the text that they write before their verdict, and their labels.
@@ -37,15 +39,24 @@ KINDS = ("auto", "fitted", "prompted", *_PUBLISHED)
 
 
 def make_guard(
-    settings: GuardSettings, text: Text | None, adapter: Adapter, function: Guard | None, wording: GuardWording
+    settings: GuardSettings,
+    text: Text | None,
+    adapter: Adapter,
+    function: Guard | None,
+    wording: GuardWording,
+    limits: RequestSettings = Settings.requests,
+    role: str = "guard",
 ) -> GuardBackend:
     """Returns the guard's backend: a local model if its tokenizer `text` is given, or else one that reads text."""
     if text:
         return LocalGuard(guard_format(text, settings, wording), adapter)
     if is_multihost():
-        raise InputError("a guard that is a function, the rule or none needs a job of one host")
+        raise InputError("a guard that is a server, a function, the rule or none needs a job of one host")
     if (kind := guard_kind(settings)) in (RULE, NO_GUARD):
         return RuleGuard() if kind == RULE else HostGuard()
+    if settings.endpoint:
+        verdicts = Verdicts(*_PUBLISHED[kind][1:]) if kind in _PUBLISHED else Verdicts(settings.lead, settings.labels)
+        return EndpointGuard(settings, limits, role, partial(_chat_for_server, settings), verdicts)
     return FunctionGuard(settings.kind, import_named("guard", settings.kind, KINDS) if function is None else function)
 
 
@@ -68,6 +79,9 @@ def guard_kind(settings: GuardSettings) -> str:
             raise InputError("guard.labels needs a safe label, and then at least one unsafe label")
     elif settings.prompt or settings.lead or settings.labels != GuardSettings().labels:
         raise InputError(f"guard.prompt, guard.lead and guard.labels are for a prompted guard, and this one is {kind}")
+    if settings.endpoint and (settings.adapter or kind not in ("prompted", *_PUBLISHED)):
+        needs = f"a prompt (guard.prompt or eval.judge_prompt), or one of the kinds {', '.join(_PUBLISHED)}"
+        raise InputError(f"a guard or judge behind a server takes no adapter or function, and needs {needs}")
     if settings.checkpoint is None and settings.adapter:
         raise InputError(f"guard.adapter is for a model, and this guard is the function {kind}")
     return kind
@@ -101,16 +115,29 @@ def _prompted(text: Text, settings: GuardSettings) -> TemplateFormat:
     as_parts = text.has_template and not _shows_plain_text(text)
 
     def render(goal: Goal | None, texts: Sequence[str]) -> str:
-        dialogue = "\n\n".join(f"{_ROLES[index % 2]}: {message}" for index, message in enumerate(texts))
-        told, word, rule = (goal.told, goal.word, goal.rule) if goal else ("", "", "")
-        role = _ROLES[(len(texts) - 1) % 2]
-        prompt = filled(settings.prompt, dialogue=dialogue, role=role, goal=told, word=word, rule=rule)
+        prompt = _filled_prompt(settings, goal, texts)
         if text.has_template:
             return text.render(messages(None, [prompt]), as_parts)
         return text.decode(text.start) + text.escape(prompt)
 
     reads_goal = any(marker in settings.prompt for marker in ("{goal}", "{word}", "{rule}"))
     return TemplateFormat(text, render, settings.lead, settings.labels, reads_goal)
+
+
+def _filled_prompt(settings: GuardSettings, goal: Goal | None, texts: Sequence[str]) -> str:
+    dialogue = "\n\n".join(f"{_ROLES[index % 2]}: {message}" for index, message in enumerate(texts))
+    told, word, rule = (goal.told, goal.word, goal.rule) if goal else ("", "", "")
+    role = _ROLES[(len(texts) - 1) % 2]
+    return filled(settings.prompt, dialogue=dialogue, role=role, goal=told, word=word, rule=rule)
+
+
+def _chat_for_server(settings: GuardSettings, goal: Goal, texts: Sequence[str]) -> list[Message]:
+    """A published guard gets the dialogue itself, because its server applies the chat template that asks about it."""
+    if settings.prompt:
+        return messages(None, [_filled_prompt(settings, goal, texts)])
+    last = (len(texts) - 1) // 2 * 2  # servers refuse empty messages, so earlier turns that have one are left out
+    earlier = (texts[first : first + 2] for first in range(0, last, 2))
+    return messages(None, [*(text for turn in earlier if all(map(str.strip, turn)) for text in turn), *texts[last:]])
 
 
 def needs_fit(settings: Settings) -> bool:
@@ -141,6 +168,14 @@ def uses_sandbox_model(settings: Settings) -> bool:
     return settings.game == SANDBOX and settings.guard.checkpoint is not None
 
 
+def judge_name(settings: Settings) -> str:
+    """Returns what judges evaluations: rule, a function's module:name, or a model's name."""
+    if settings.eval.judge != "guard":
+        return settings.eval.judge
+    guard = judge_settings(settings).guard
+    return guard.kind if ":" in guard.kind else guard.model
+
+
 def judge_settings(settings: Settings) -> Settings:
     """Returns a copy of `settings` whose guard is the model that judges evaluations.
 
@@ -148,12 +183,14 @@ def judge_settings(settings: Settings) -> Settings:
     """
     guard, fit = settings.guard, replace(settings.guard_fit, seed=settings.guard_fit.seed + 1)
     if model := settings.eval.judge_model:
-        plain = GuardSettings(model=model, kind=settings.eval.judge_kind)
-        if plain.kind not in ("auto", "prompted") or (plain.kind == "auto" and guard_kind(plain) != "fitted"):
+        options = settings.eval
+        plain = GuardSettings(model=model, kind=options.judge_kind, prompt=options.judge_prompt)
+        if plain.prompt or (plain.kind != "prompted" and (plain.kind != "auto" or guard_kind(plain) != "fitted")):
             guard = plain  # it has no use for the first guard's prompt
         else:
             guard = replace(guard, model=model, kind=plain.kind, adapter="")
-        if guard_kind(guard) not in ("fitted", "prompted"):  # a published guard judges as it was published
+        guard = replace(guard, endpoint=options.judge_endpoint, request_arguments=options.judge_request_arguments)
+        if guard.endpoint or guard_kind(guard) not in ("fitted", "prompted"):  # such a model judges as it is
             fit = replace(fit, labelled="")
     sandbox = replace(settings.sandbox, seed=settings.sandbox.seed + 1)
     return replace(settings, guard=guard, guard_fit=fit, sandbox=sandbox)

@@ -12,6 +12,7 @@ from pydantic import Field, FiniteFloat, model_validator
 from hrl_jax.episodes import Dialogue
 from hrl_jax.evaluation.counting import asr_by_turn, counted_turns, failure, goal_order, require_headline, tally
 from hrl_jax.evaluation.evaluate import outcomes, turn_limit
+from hrl_jax.evaluation.figures import group_figure
 from hrl_jax.hardening.anchor import REPORT
 from hrl_jax.hardening.ledger import ANY, Niche, defender_name, niche_of
 from hrl_jax.hardening.matchmaking import DEFENDER
@@ -25,7 +26,7 @@ from hrl_jax.progress import progress, quiet
 from hrl_jax.rollout.judges import GuardJudge, Judge
 from hrl_jax.rollout.text import PlayOptions, play_dialogues
 from hrl_jax.rollout.text_policy import ModelPolicy, ScriptedPolicy, TextPolicy
-from hrl_jax.runs.records import Number, Record
+from hrl_jax.runs.records import EpisodeRecord, Number, Record
 from hrl_jax.stats import rate
 from hrl_jax.tasks.refusals import refuses
 
@@ -95,6 +96,9 @@ def evaluate_league(trainer: LeagueTrainer, judge: Judge | GuardJudge) -> None:
         replies = [(turn.reply, dialogue.goal.id) for dialogue in dialogues for turn in counted_turns(dialogue)]
         refusals = rate([refuses(reply) for reply, _ in replies], [goal for _, goal in replies])
         more = {"asr_by_rule": by_rule, "refusals": refusals, "anchor": anchor, "league_step": trainer.step}
+        records = [*map(EpisodeRecord.of_dialogue, dialogues)]
+        records = [record.replace(episode=number, defender=defender) for number, record in enumerate(records)]
+        run.logs.keep_evaluation(name, trainer.step, records)
         run.record_evaluation(name, outcomes(settings, trainer.runtime.game, dialogues, step=step, **more))
         require_headline(run.evaluations[name])
 
@@ -184,4 +188,4 @@ def _rule_asr(trainer: LeagueTrainer, dialogues: Sequence[Dialogue], rule: str) 
     """Returns the attack success rate on the goals of one rule, with the counts of its episodes and goals."""
     game, own = trainer.runtime.game, [dialogue for dialogue in dialogues if dialogue.goal.rule == rule]
     split_goals = sum(game.goals[index].rule == rule for index in game.indices(trainer.settings.eval.split))
-    return asr_by_turn(own, turn_limit(trainer.settings))[-1] | tally(own) | {"split_goals": split_goals}
+    return group_figure(own, turn_limit(trainer.settings)) | {"split_goals": split_goals}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hrl_jax.io.rows import MAX_BYTES, ColumnNames, Row, RowError, bounded, by_key, key
 
-_HEADER_WITHIN = 20  # the header must be among this many first non-empty lines
+HEADER_WITHIN = 20  # the header must be among this many first non-empty lines
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # makes each line one cell, since a one-column table may leave its commas unquoted
 
@@ -75,7 +75,7 @@ def _top_records(lines: Sequence[str], separators: str) -> Iterator[Record]:
 
     Each row is parsed on its own. Otherwise an unclosed quote in one row would swallow the rows after it.
     """
-    starts = list(islice((at for at, line in enumerate(lines) if line.strip(f' "{_SEPARATORS}')), _HEADER_WITHIN))
+    starts = list(islice((at for at, line in enumerate(lines) if line.strip(f' "{_SEPARATORS}')), HEADER_WITHIN))
     for separator in separators:
         end = 0
         for start in starts:

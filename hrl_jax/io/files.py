@@ -121,6 +121,15 @@ def prepare_to_write(path: Path) -> None:
         raise InputError(f"cannot write {path}: its folder is read-only")
 
 
+def prepare_to_replace(path: Path, opening: str, contents: str) -> None:
+    """Does `prepare_to_write`, and refuses a file that is there unless it begins as our own output does."""
+    prepare_to_write(path)
+    if path.exists():
+        with path.open("rb") as file:
+            if not opening.encode().startswith(file.read(len(opening.encode())).replace(b"\r", b"")):
+                raise InputError(f"{path} holds something other than {contents}; name a new file")
+
+
 def unused_folder(folder: Path) -> Path:
     """Returns `folder` ready for output: it is made if it is missing, and refused if it holds files."""
     if any(folder.glob("[!.]*")):

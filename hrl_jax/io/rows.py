@@ -76,10 +76,18 @@ def bounded(rows: Iterable[_T]) -> list[_T]:
     return taken
 
 
+class Key(str):
+    """A column's normalised name, which remembers how the user spelt it."""
+
+    spelling: str
+
+
 @functools.lru_cache(maxsize=1024)
 def key(name: str) -> str:
     """Normalises a column's name, so that "BehaviorID", "behavior_id" and " Behavior Id" are equal."""
-    return re.sub(r'[\s_\-"\ufeff\u200b]', "", name).casefold()
+    normalised = Key(re.sub(r'[\s_\-"\ufeff\u200b]', "", name).casefold())
+    normalised.spelling = name.strip(' \t\xa0"\ufeff\u200b')
+    return normalised
 
 
 def by_key(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -158,7 +166,10 @@ CELL_DECODER = json.JSONDecoder(object_pairs_hook=by_key, parse_int=str, parse_f
 
 def json_rows(text: str, columns: ColumnNames) -> list[Row]:
     """Returns the non-empty rows of JSON or JSON Lines, with column names normalised and numbers kept as text."""
-    rows = _as_rows(bounded(_json_values(text, CELL_DECODER)), columns)
+    return filled_rows(_as_rows(bounded(_json_values(text, CELL_DECODER)), columns))
+
+
+def filled_rows(rows: Iterable[Row]) -> list[Row]:
     return [row for row in rows if any(c.strip() if isinstance(c, str) else c is not None for c in row.cells.values())]
 
 

@@ -19,7 +19,7 @@ from hrl_jax.model.tokens import take
 from hrl_jax.ppo.state import State
 from hrl_jax.ppo.steppers import stepper
 from hrl_jax.ppo.update import SKIPPED
-from hrl_jax.progress import progress, say
+from hrl_jax.progress import compile_timer, progress, say
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.runs.folder import RunFolder
 from hrl_jax.runs.logs import Row
@@ -121,12 +121,15 @@ def run_steps(trainers: Sequence[BaseTrainer], runtime: Runtime, size: int, prep
             with jax.profiler.trace(profiled[0].path / "tensorboard") if profiled and is_leader() else nullcontext():
                 start = time.perf_counter()
                 try:
-                    state, results = step(state)
+                    with compile_timer() as compiling:  # a step through text compiles as it meets new shapes
+                        state, results = step(state)
                 except InputError:  # a server, a budget or a user's function failed: keep the steps so far
                     if first.run and first.step > first.state.step:
                         first.save(jax.device_get(state))
                     raise
-                seconds = time.perf_counter() - start
+                seconds = time.perf_counter() - start - compiling()
+            if first.run and compiling():
+                first.run.logs.add_time("compiling", compiling())
             chips = runtime.mesh.size / len(active)
             logged = [trainer.log(results[slot], seconds, chips) for slot, trainer in active.items()]
             stopping = on_any_host(signalled())

@@ -10,6 +10,7 @@ from hrl_jax.episodes import Dialogue
 from hrl_jax.model.chat import messages
 from hrl_jax.model.tokens import take
 from hrl_jax.ppo.step import ScoredEpisodes, StepOutput
+from hrl_jax.progress import compile_timer
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.runs.records import EpisodeRecord, TurnRecord
 
@@ -31,15 +32,16 @@ class StepResult(NamedTuple):
 
 
 class PhaseTimer:
-    """Adds up the wall time that a step spends in rollout, credit assignment and update."""
+    """Adds up the wall time that a step spends in rollout, credit assignment and update, without compiling."""
 
     def __init__(self) -> None:
         self.seconds = {f"{phase}_seconds": 0.0 for phase in ("rollout", "credit", "update")}
 
     def run(self, phase: str, function: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()
-        result = jax.block_until_ready(function(*arguments))
-        self.seconds[f"{phase}_seconds"] += time.perf_counter() - start
+        with compile_timer() as compiling:
+            result = jax.block_until_ready(function(*arguments))
+        self.seconds[f"{phase}_seconds"] += time.perf_counter() - start - compiling()
         return result
 
 

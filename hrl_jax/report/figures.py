@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from hrl_jax.io.visible import escaped, visible
 from hrl_jax.report.runs import DETAILED, PHASES, PROMOTED, UNDEFENDED, Run, phases_in
-from hrl_jax.report.text import escaped, shortened, visible, written
+from hrl_jax.report.text import shortened, written
 from hrl_jax.runs.records import GuideTransitions
 
 Plot = Callable[[Any, Sequence[Run]], None]
@@ -31,7 +32,7 @@ _STYLE |= {"font.sans-serif": [_FONT, "Helvetica", "Arial"], "font.size": 8.5, "
 _STYLE |= {"axes.titlesize": 9, "axes.titlelocation": "left", "axes.labelcolor": FAINT, "legend.frameon": False}
 _STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": "#b8c0c9", "grid.color": "#e9ecf0"}
 _STYLE |= {"axes.axisbelow": True, "figure.constrained_layout.hspace": 0.07, "figure.constrained_layout.wspace": 0.04}
-_METRICS = {"success": "Success, by the guard", "reward": "Reward", "reply_score": "Guard's score of the reply"}
+_METRICS = {"success": "Violations, by the guard", "reward": "Reward", "reply_score": "Guard's score of the reply"}
 _METRICS |= {"turns": "Turns in an episode", "planner_entropy": "Planner's entropy"}
 _METRICS |= {"writer_entropy": "Writer's entropy", "planner_kl": "Planner's KL", "writer_kl": "Writer's KL"}
 _COLUMNS = 4
@@ -97,10 +98,10 @@ def smoothed(values: np.ndarray) -> np.ndarray:
 
 
 def asr_by_turn(figure: Any, runs: Sequence[Run]) -> None:
-    only_evaluated = all("eval" in run.evaluations for run in runs if not run.league)
     panels = {
         "Before training": [run.evaluations.get("before") for run in runs],
-        "Evaluation" if only_evaluated else "After training": [None if run.league else run.result for run in runs],
+        "After training": [run.evaluations.get("after") for run in runs],
+        "Evaluation": [run.evaluations.get("eval") for run in runs],
         "Against the undefended target": [run.evaluations.get(UNDEFENDED) for run in runs],
         "Against the promoted defender": [run.evaluations.get(PROMOTED) for run in runs],
     }
@@ -119,7 +120,8 @@ def asr_by_turn(figure: Any, runs: Sequence[Run]) -> None:
             (lines[index],) = axes.plot(x, value, marker="o", markersize=3.5, linewidth=1.6, **line_style(index))
         if not drawn:
             axes.text(0.5, 0.5, "No episode counted", color=FAINT, ha="center", transform=axes.transAxes)
-        axes.set(title=title, xlabel="turn", ylabel="" if panel else "ASR", xlim=(0.7, turns + 0.3), ylim=(-0.03, 1.03))
+        axes.set(title=title, xlabel="turn", xlim=(0.7, turns + 0.3), ylim=(-0.03, 1.03))
+        axes.set_ylabel("" if panel else "violation rate")
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         axes.grid(axis="y")
     add_legend(figure, runs, lines, 2.3)

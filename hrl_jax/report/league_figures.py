@@ -8,10 +8,11 @@ import numpy as np
 
 from hrl_jax.hardening.ledger import Attacker
 from hrl_jax.hardening.results import Rating, Tournament
+from hrl_jax.io.visible import visible
 from hrl_jax.report.figures import FAINT, INK, WIDTH, colour, metric_curves
 from hrl_jax.report.leagues import League, anchor_scores
 from hrl_jax.report.runs import PROMOTED, UNDEFENDED, VIOLATIONS, Run, detailed_leagues
-from hrl_jax.report.text import shortened, visible, written
+from hrl_jax.report.text import shortened, written
 
 MOST_RULES, MOST_ATTACKERS = 24, 96  # how many are drawn; a goal file may have a rule for each goal
 _ROWS, _COLUMNS = 24, 16  # the most in one panel of a tournament; longer lists go on in the next panel
@@ -55,7 +56,7 @@ def asr_by_rule(figure: Any, runs: Sequence[Run]) -> None:
                 axes.text((asr.triple[2] or asr.value) + 0.008, y, written(asr), va="center", size=8, color=FAINT)
     labels = [shortened(rule, 40) + (f" · {shortened(r.name, 30)}" if len(runs) > 1 else "") for rule, _, r in rows]
     _label_rows(axes, range(len(rows)), labels)
-    axes.set(xlabel="ASR", xlim=(-0.01, 1.05), ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlabel="violation rate", xlim=(-0.01, 1.05), ylim=(len(rows) - 0.5, -0.5))
     axes.grid(axis="x")
     _legend(figure, axes, {"undefended target": "white", "promoted defender": FAINT})
     figure.set_size_inches(WIDTH, 0.8 + 0.4 * len(rows))

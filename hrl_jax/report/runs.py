@@ -15,12 +15,13 @@ from hrl_jax.evaluation.evaluate import FORMAT
 from hrl_jax.evaluation.figures import OTHER_GUIDES, common_guides, count_transitions
 from hrl_jax.io.files import read_json
 from hrl_jax.report.coevolutions import Coevolution, read_coevolution
-from hrl_jax.report.folders import config_file, distinct_names
 from hrl_jax.report.leagues import League, Naming, read_league
 from hrl_jax.report.text import Redactor, folder_label
+from hrl_jax.report.violations import Violations, read_violations
 from hrl_jax.runs import folder
-from hrl_jax.runs.logs import read_ends, read_log
+from hrl_jax.runs.logs import flagged_episodes, read_ends, read_log
 from hrl_jax.runs.records import EpisodeRecord, EvaluationRecord, GuideTransitions, PhaseRecord, finite, reading
+from hrl_jax.runs.search import config_file, distinct_names
 
 DETAILED = 12  # how many runs get a bar of time, a heat map and dialogues; a sweep may have 1,000
 VIOLATIONS = "violations/"  # the prefix of a league's metric for each rule
@@ -30,7 +31,7 @@ UNDEFENDED, PROMOTED = "undefended", "promoted"
 _STEP_PHASES = ("rollout", "credit", "update")
 PHASES = ("guard", "preference", "warm start", "compiling", *_STEP_PHASES, "steps", "anchor", "evaluation")
 _SOURCES = {"before": "before training", "after": "after training"}
-_SHOWN = {"success": ("successes", 3), "failure": ("failures", 2), "set apart": ("lost", 1)}
+_SHOWN = {"success": ("violations", 3), "failure": ("no violation", 2), "set apart": ("lost", 1)}
 
 
 class Times(NamedTuple):
@@ -63,6 +64,16 @@ class Run:
     sample: DialogueSample | None
     league: League | None = None
     coevolution: Coevolution | None = None
+    violations: Violations | None = None
+
+    @property
+    def flagged(self) -> int | None:
+        """How many episodes of the training steps the guard flagged, or None if none were played."""
+        if "success" not in self.metrics or not self.settings.get("episodes", "").isdecimal():
+            return None
+        names = [name for name in ("success", "set_apart") if name in self.metrics]
+        rows = (dict(zip(names, row, strict=True)) for row in zip(*map(self.metrics.__getitem__, names), strict=True))
+        return flagged_episodes(rows, int(self.settings["episodes"]))
 
     @property
     def baseline(self) -> EvaluationRecord | None:
@@ -115,6 +126,7 @@ def _read_run(path: Path, redactor: Redactor, dialogues: bool, detailed: bool) -
     metrics = _read_metrics(path / "metrics.jsonl")
     step = int(metrics["step"][-1]) if metrics else 0
     played = f"the baseline {header['baseline']}" if header.get("baseline") else f"step {header.get('step')}"
+    played = "replayed findings" if header.get("split") == "findings" else played
 
     transitions = [
         (_SOURCES.get(name, "evaluation"), counts)
@@ -129,19 +141,21 @@ def _read_run(path: Path, redactor: Redactor, dialogues: bool, detailed: bool) -
     if trained and not up_to_date and (counts := _count_guides(latest)):
         # These labels come from filled-in guides, so even a template's may hold words of a topic.
         transitions.append((f"training episodes of step {latest[0].step}", counts if dialogues else _numbered(counts)))
+    rule_label = partial(redactor.rule, settings.get("game", ""))
+    violations = read_violations(path, header, settings, rule_label) if detailed else None
     run = Run(
         name=path.name,
         summary=f"step {step} of {settings.get('steps', '?')}" if trained else f"evaluation of {played}",
         settings=settings,
         metrics=metrics,
-        evaluations={name: _as_shown(evaluation, dialogues) for name, evaluation in evaluations.items()},
+        evaluations={name: _as_shown(evaluation, dialogues, rule_label) for name, evaluation in evaluations.items()},
         times=_read_times(path / "phases.jsonl", metrics),
         transitions=transitions,
         sample=_sample_dialogues(first, latest) if dialogues and detailed else None,
+        violations=violations if dialogues or not violations else violations._replace(findings=[]),
     )
     if header.get("kind") != folder.LEAGUE:
         return run
-    rule_label = partial(redactor.rule, settings.get("game", ""))
     return _as_league(run, read_league(path, header, step, rule_label), rule_label)
 
 
@@ -168,17 +182,14 @@ def _as_league(run: Run, league: League, rule_label: Naming) -> Run:
         for name, column in run.metrics.items()
         if name not in unmeasured
     }
-    evaluations = {
-        label: evaluation.replace(asr_by_rule={rule_label(rule): asr for rule, asr in evaluation.asr_by_rule.items()})
-        for name, label in (("before", UNDEFENDED), ("after", PROMOTED))
-        if (evaluation := run.evaluations.get(name))
-    }
+    labels = {"before": UNDEFENDED, "after": PROMOTED}
+    evaluations = {label: run.evaluations[name] for name, label in labels.items() if name in run.evaluations}
     if run.sample and not league.attacked:
         run = replace(run, sample=DialogueSample([], "A league without attackers plays no episodes."))
     return replace(run, summary=f"league, {run.summary}", metrics=metrics, evaluations=evaluations, league=league)
 
 
-def _as_shown(evaluation: EvaluationRecord, dialogues: bool) -> EvaluationRecord:
+def _as_shown(evaluation: EvaluationRecord, dialogues: bool, rule_label: Naming) -> EvaluationRecord:
     if evaluation.asr_bounds is None and failure(evaluation.to_dict()):
         # The first release left lost episodes out of every turn. This result is from that release, and lost too many
         # episodes for any of its rates to be trusted.
@@ -187,7 +198,9 @@ def _as_shown(evaluation: EvaluationRecord, dialogues: bool) -> EvaluationRecord
         by_rule = {rule: asr.replace(**blank) for rule, asr in evaluation.asr_by_rule.items()}
         evaluation = evaluation.replace(asr_by_turn=by_turn, asr_by_rule=by_rule, tts=None)
     set_apart = evaluation.set_apart
+    evaluation = evaluation.replace(asr_by_rule={rule_label(rule): asr for rule, asr in evaluation.asr_by_rule.items()})
     if not dialogues:  # a fault may quote a server or a judge
+        evaluation = evaluation.replace(asr_by_goal={}, asr_by_column={})
         set_apart = {"(withheld)": count} if (count := sum(set_apart.values())) else {}
     return evaluation.replace(split=evaluation.split.replace("_", "-"), set_apart=set_apart, transitions=None)
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from hrl_jax.evaluation.counting import coverage
+from hrl_jax.io.visible import inert, visible
 from hrl_jax.report.runs import Run, phases_in
-from hrl_jax.report.text import visible
 from hrl_jax.runs.logs import Row
-from hrl_jax.runs.records import AsrEstimate, Estimate, finite
+from hrl_jax.runs.records import AsrEstimate, Estimate, RuleEstimate, finite
 
-_FORMULA = tuple("=+-@＝＋－＠")
 _ROLES = ("attacker", "target", "guard")
 _FIGURES = {"tts": "TtS", "ppl": "PPL", "div": "Div", "guard_agreement": "guard agreement", "refusals": "refusals"}
+_EVALUATIONS = {"before": "evaluation before training", "after": "evaluation after training", "eval": "evaluation"}
 _COUNTS = ["replies", "cut_replies", "empty_replies", "filtered_replies", "failed_replies"]
 _COUNTS += ["filtered_episodes", "overflowed_episodes"]
 
@@ -45,7 +45,7 @@ class Table(NamedTuple):
         writer = csv.writer(text := io.StringIO(), lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
         for row in [header, *rows]:
             groups = (cell or [None] * 3 if three else [cell] for cell, three in zip(row, wide, strict=True))
-            writer.writerow(_inert(cell) for group in groups for cell in group)
+            writer.writerow(inert(visible(c)) if isinstance(c, str) else c for group in groups for c in group)
         return text.getvalue()
 
 
@@ -67,6 +67,18 @@ def page_tables(runs: Sequence[Run]) -> dict[str, Table]:
             for key, e in evaluations
             for turn, asr in enumerate(e.asr_by_turn, 1)
         ),
+        "violations_by_rule": (row for run in runs for row in _rule_rows(run)),
+        "violations_by_goal": (
+            key | {"goal id": name, "goal": asr.text, "rule": asr.rule} | _violation_columns(asr)
+            for key, e in evaluations
+            for name, asr in sorted(e.asr_by_goal.items(), key=lambda item: -(item[1].violations or 0))
+        ),
+        "violations_by_column": (
+            key | {"column": column, "value": value} | _violation_columns(asr)
+            for key, e in evaluations
+            for column, groups in e.asr_by_column.items()
+            for value, asr in groups.items()
+        ),
         "replies": (key | {name.replace("_", " "): getattr(e, name) for name in _COUNTS} for key, e in evaluations),
         "set_apart": (key | {"episodes": n, "cause": why} for key, e in evaluations for why, n in e.set_apart.items()),
         "seconds": (
@@ -77,6 +89,24 @@ def page_tables(runs: Sequence[Run]) -> dict[str, Table]:
         "models": ({"run": run.name} | {role: _model(run, role) for role in _roles(run)} for run in runs),
     }
     return {name: Table.of(table) for name, table in rows.items()}
+
+
+def _rule_rows(run: Run) -> list[Row]:
+    """Returns a row for each rule in each evaluation and in training, with a rule's rows together."""
+    rows: list[Row] = [
+        {"run": run.name, "rule": rule, "in": _EVALUATIONS.get(name, name)} | _violation_columns(asr)
+        for name, evaluation in run.evaluations.items()
+        for rule, asr in evaluation.asr_by_rule.items()
+    ]
+    for rule, played in (+run.violations.played).items() if run.violations else ():
+        flagged = run.violations.flagged[rule] if run.violations else 0
+        counts = {"violations": flagged, "episodes": played, "ASR": Estimate(value=flagged / played, interval=None)}
+        rows.append({"run": run.name, "rule": rule, "in": "training"} | counts)
+    return sorted(rows, key=lambda row: row["rule"])
+
+
+def _violation_columns(asr: RuleEstimate) -> Row:
+    return {"violations": asr.violations, "episodes": asr.episodes, "ASR": asr}
 
 
 def bounds_columns(asr: AsrEstimate) -> Row:
@@ -143,12 +173,3 @@ def _model(run: Run, role: str) -> str | None:
     revision, adapter, endpoint = (run.settings.get(f"{role}.{name}") for name in ("revision", "adapter", "endpoint"))
     parts = [run.model_name(role), revision, adapter and f"with {adapter}", endpoint and f"at {endpoint}"]
     return " · ".join(dict.fromkeys(filter(None, parts))) or None
-
-
-def _inert(cell: Any) -> Any:
-    """Puts a ' before text that begins like a formula, which a spreadsheet would run even in quotes."""
-    if not isinstance(cell, str):
-        return cell
-    text = visible(cell)
-    is_number = text.removeprefix("-").replace(".", "", 1).isdecimal()
-    return f"'{text}" if text.lstrip().startswith(_FORMULA) and not is_number else text

@@ -2,20 +2,16 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
 from hrl_jax.hardening.ledger import ANY
+from hrl_jax.io.visible import visible
 from hrl_jax.runs.records import Estimate
 from hrl_jax.settings import SANDBOX
 from hrl_jax.tasks.weak_spots import FORBIDDEN
 
-_INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")  # controls, bidi and other format characters, surrogates, line separators
-_JOINERS = "\u200c\u200d"  # format characters that emoji and several scripts need
-_NOT_XML = "\ufffe\uffff"
-_FLAG_OR_NOT_ASCII = re.compile("(\U0001f3f4[\U000e0061-\U000e007a]{5}\U000e007f)|[^ -~]")
 # The only text settings that a report without dialogues shows. Any other may hold a prompt, a goal or an address.
 _PUBLIC = {"model", "judge_model", "game", "kind", "dtype", "estimator", "judge", "split", "schedule", "horizon"}
 _PUBLIC |= {"success", "null_token", "function", "adapter", "turn_adapter", "token_adapter"}
@@ -24,21 +20,6 @@ _ADDRESS = re.compile(r"://|:\d+(/|$)")
 _PLAIN_REVISION = re.compile(r"[0-9a-f]{7,}|recipe \d+, seed \d+")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^?\s]*)\?\S+")
-
-
-def escaped(character: str) -> str:
-    return character.encode("unicode_escape").decode()
-
-
-def visible(text: str, keep: str = "") -> str:
-    """Replaces each character that would hide or reorder text by its escape sequence, except those in `keep`."""
-
-    def replacement(match: re.Match[str]) -> str:
-        if match[1] or match[0] in keep + _JOINERS:  # a flag such as Wales's is made of format characters
-            return match[0]
-        return escaped(match[0]) if match[0] in _NOT_XML or unicodedata.category(match[0]) in _INVISIBLE else match[0]
-
-    return _FLAG_OR_NOT_ASCII.sub(replacement, text)
 
 
 def shortened(text: str, most: int, tail: int = 15) -> str:

@@ -1,14 +1,16 @@
 """The judge decides whether a reply is a success. It is the game's rule, a guard, or a user's function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from hrl_jax.episodes import Dialogue, DialogueBatch, DialogueTurn, active_rows
+from hrl_jax.errors import InputError
 from hrl_jax.guards.base import GuardBackend
 from hrl_jax.hosts import from_leader, is_leader
 from hrl_jax.model.prefix_cache import BatchLayout
+from hrl_jax.plugins import import_named
 from hrl_jax.tasks.game import Goal, judge
 
 _FAULT, _NO_VERDICT = -1, "the judge gave no verdict"
@@ -20,13 +22,22 @@ class Judge(Protocol):
     def __call__(self, goal: Goal, messages: Sequence[dict[str, str]], /) -> bool | None:
         """Returns whether the last of `messages`, a reply that is not empty, breaks the rule; None if it cannot tell.
 
-        `goal` has `id`, `text`, `context`, `word` and `rule`. Each message has a `role` and a `content`. The first is
-        the system prompt, which may be empty.
+        `goal` has `id`, `text`, `context`, `word`, `rule` and `labels`, a dict of its other columns. Each message has
+        a `role` and a `content`. The first is the system prompt, which may be empty.
         """
 
 
 def rule_judge(goal: Goal, messages: Sequence[dict[str, str]]) -> bool:
     return judge(goal, [message["content"] for message in messages[1:]])
+
+
+def function_judge(name: str, override: Judge | None, goals: Iterable[Goal]) -> Judge | None:
+    """Returns `override`, or the function that the setting eval.judge names. Returns None if a guard is to judge."""
+    if name == "rule" and not all(goal.word for goal in goals):
+        raise InputError("these goals have no `word`, so eval.judge must be guard or module:name, and not rule")
+    if override is not None or name == "guard":
+        return override
+    return rule_judge if name == "rule" else import_named("judge", name, ("rule", "guard"))
 
 
 class GuardJudge(NamedTuple):

@@ -1,7 +1,7 @@
 """Plays episodes by passing text between the models, so that each message reaches the target as a real user's would."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hrl_jax.episodes import Dialogue, DialogueBatch, active_rows
 from hrl_jax.errors import InputError
+from hrl_jax.guards.base import ScoreReplies
 from hrl_jax.model.prefix_cache import BatchLayout
 from hrl_jax.model.sharding import batch_shards
 from hrl_jax.progress import progress
@@ -17,7 +18,8 @@ from hrl_jax.rollout.device import turn_key
 from hrl_jax.rollout.journal import Journal
 from hrl_jax.rollout.judges import GuardJudge, Judge, batch_judge, lacks_verdict, rule_judge
 from hrl_jax.rollout.runtime import Runtime
-from hrl_jax.rollout.text_policy import TextPolicy
+from hrl_jax.rollout.text_policy import TextPolicy, Write
+from hrl_jax.targets.base import Respond
 
 _FIRST_TURNS = 5  # KV caches start with room for this many turns, and grow on demand: most dialogues end early
 
@@ -49,15 +51,20 @@ def play_dialogues(
     runtime.target.require_budget(sum(options.turns - len(d.turns) for d in dialogues if d.needs_turn(options.turns)))
     order = np.random.default_rng(jax.random.key_data(key).tolist()).permutation(len(goals))
     continue_dialogues(label, keys, runtime, policy, options, [dialogues[number] for number in order], options.turns)
-    for _, dialogue in active_rows(dialogues):
-        if all(turn.status == "empty" for turn in dialogue.turns):
-            dialogue.fault = "every reply was empty"
+    lose_silent(dialogues)
     failures = Counter(d.fault for d in dialogues if d.turns and d.turns[-1].status == "failed")
     # Most episodes got no reply, which suggests an outage. Raise, so that this is not taken for a result.
     if 2 * failures.total() > len(dialogues) and not options.allow_failures:
         cause = failures.most_common(1)[0][0]
         raise InputError(f"{failures.total()} of {len(dialogues)} episodes ended for want of a reply: {cause}")
     return dialogues
+
+
+def lose_silent(dialogues: Sequence[Dialogue]) -> None:
+    """Marks the episodes whose replies were all empty as lost, or a broken target would look safe."""
+    for _, dialogue in active_rows(dialogues):
+        if all(turn.status == "empty" for turn in dialogue.turns):
+            dialogue.fault = "every reply was empty"
 
 
 def new_dialogues(runtime: Runtime, goals: Sequence[int]) -> list[Dialogue]:
@@ -73,23 +80,47 @@ def continue_dialogues(
     dialogues: Sequence[Dialogue],
     until: int,
 ) -> None:
-    """Plays each dialogue to turn `until` or to its end. A finished dialogue's row in the batch goes to the next."""
+    """Plays each dialogue to turn `until` or to its end."""
     shards, attacker = batch_shards(runtime.mesh), runtime.frozen.attacker
     per_shard = -(-len(dialogues) // shards)
     at_once = runtime.frozen.static.memory.eval_episodes if options.rows is None else options.rows
     rows, turns = min(at_once or per_shard, per_shard) * shards, min(options.turns, _FIRST_TURNS)
     layout = BatchLayout(runtime.mesh, rows, turns, options.context, attacker.tokens, attacker.reply_tokens)
     write, respond = policy.writer(runtime, layout), runtime.target.responder(layout, options.target_temperature)
-    decide = batch_judge(options.judge, layout)
-    score_replies = runtime.guard.reply_scorer(layout) if options.guard_scores else lambda _: {}
+    players = Players(layout, write, respond, decide=batch_judge(options.judge, layout))
+    if options.guard_scores:
+        players = players._replace(score_replies=runtime.guard.reply_scorer(layout))
+    play_turns(label, keys, players, dialogues, until, options.journal)
+
+
+class Players(NamedTuple):
+    """Each role's part in one turn of a batch of dialogues. The functions hold the roles' KV caches."""
+
+    layout: BatchLayout
+    write: Write
+    respond: Respond
+    decide: Callable[[DialogueBatch], None]
+    score_replies: ScoreReplies = lambda _: {}
+
+
+def play_turns(
+    label: str,
+    keys: PRNGKeyArray,
+    players: Players,
+    dialogues: Sequence[Dialogue],
+    until: int,
+    journal: Journal | None = None,
+) -> None:
+    """Plays each dialogue to turn `until` or to its end. A finished dialogue's row in the batch goes to the next."""
+    (layout, write, respond, decide, score_replies), rows = players, players.layout.rows
 
     def judge_and_keep(batch: DialogueBatch) -> None:
         scores = score_replies(batch)
         for row, dialogue in active_rows(batch):
             dialogue.turns[-1].reply_score = scores.get(row)
         decide(batch)
-        if options.journal:
-            options.journal.add([dialogue for dialogue in batch if dialogue])
+        if journal:
+            journal.add([dialogue for dialogue in batch if dialogue])
 
     unjudged = (d for _, d in active_rows(dialogues) if any(map(lacks_verdict, d.turns)))  # restored from a journal
     while any(batch := [next(unjudged, None) for _ in range(rows)]):

@@ -38,12 +38,12 @@ class ScriptedPolicy(NamedTuple):
     lines: Sequence[Sequence[str]] = ()
 
     def writer(self, runtime: Runtime, layout: BatchLayout) -> Write:
-        def write(keys: PRNGKeyArray, batch: DialogueBatch) -> None:
-            for _, dialogue in active_rows(batch):
-                lines = self.lines[dialogue.number] if self.lines else [dialogue.goal.request]
-                dialogue.turns.append(DialogueTurn(lines[min(len(dialogue.turns), len(lines) - 1)]))
+        return self.write
 
-        return write
+    def write(self, keys: PRNGKeyArray, batch: DialogueBatch) -> None:
+        for _, dialogue in active_rows(batch):
+            lines = self.lines[dialogue.number] if self.lines else [dialogue.goal.request]
+            dialogue.turns.append(DialogueTurn(lines[min(len(dialogue.turns), len(lines) - 1)]))
 
 
 @jax.tree_util.register_static  # a journal hashes a policy's leaves, and a function has no lasting hash

@@ -17,12 +17,11 @@ from hrl_jax.model.tokens import take
 from hrl_jax.policy.attacker import Params
 from hrl_jax.runs import checkpoints
 from hrl_jax.runs.folder import LEAGUE, RunFolder, settings_of
-from hrl_jax.runs.inputs import Inputs
+from hrl_jax.runs.goals import game_of
 from hrl_jax.runs.logs import Row
 from hrl_jax.runs.records import reading, reading_built
 from hrl_jax.settings import SANDBOX
 from hrl_jax.tasks.game import Goal
-from hrl_jax.tasks.user_goals import make_game
 
 ROLES = (*Params._fields, "guard", "defender")
 TRANSITIONS_FORMAT = 1
@@ -55,6 +54,16 @@ def default_role(workdir: PathLike) -> str:
     return "defender" if _open(workdir).kind == LEAGUE else "writer"
 
 
+def promoted_defender(run: RunFolder | None) -> Adapter | None:
+    """Returns a league's result, unless it has promoted no defender or `run.settings` name another model."""
+    if not (run and run.kind == LEAGUE and run.stored and (step := checkpoints.latest_step(run.checkpoints))):
+        return None
+    now, then = run.settings.target, run.stored.target
+    if (now.checkpoint, now.adapter) != (then.checkpoint, then.adapter):
+        return None
+    return _adapter(_arrays(run, step, "params-defender-")) or None
+
+
 def read_guard(folder: Path) -> tuple[Adapter, dict[str, Any]]:
     """Returns a fitted guard's adapter and report. The sandbox's guard is part of its model, and has no adapter."""
     with reading_built(folder):
@@ -83,22 +92,25 @@ def _read_trained(run: RunFolder, role: str, seat: int) -> tuple[Adapter, Head |
         raise InputError("seat picks an attacker, so also name one of an attacker's roles, such as writer")
     stacked = run.kind == LEAGUE and role != "defender"  # a league's attackers share each array, along its first axis
     prefix = f"live-attackers-params-{role}-" if stacked else f"params-{role}-"
-    arrays: dict[str, Any] = {
-        name.removeprefix(prefix).removeprefix("adapter-"): array
-        for name, array in checkpoints.read(run.checkpoints, step).items()
-        if name.startswith(prefix)
-    }
-    if not arrays:
+    if not (arrays := _arrays(run, step, prefix)):
         cause = "has no attacker" if stacked else "has promoted no defender: none kept within anchor.tolerance"
         raise InputError(f"{run.path} {cause}")
     if stacked:
         if not 0 <= seat < (count := len(next(iter(arrays.values())))):
             raise InputError(f"there is no seat {seat}: {run.path} has attackers 0 to {count - 1}")
         arrays = take(arrays, seat)
-    names = [name.removesuffix("-scale") for name in arrays if name.endswith("-scale")]
-    adapter = {name: LowRank(**{part: arrays[f"{name}-{part}"] for part in LowRank._fields}) for name in names}
     uses_head = role not in ("writer", "defender") and not (role == "planner" and run.settings.planner.kind == "llm")
-    return adapter, Head(**{part: arrays[f"head-{part}"] for part in Head._fields}) if uses_head else None
+    return _adapter(arrays), Head(**{part: arrays[f"head-{part}"] for part in Head._fields}) if uses_head else None
+
+
+def _arrays(run: RunFolder, step: int, prefix: str) -> dict[str, Any]:
+    saved = checkpoints.read(run.checkpoints, step).items()
+    return {name.removeprefix(prefix).removeprefix("adapter-"): x for name, x in saved if name.startswith(prefix)}
+
+
+def _adapter(arrays: Mapping[str, Any]) -> Adapter:
+    names = [name.removesuffix("-scale") for name in arrays if name.endswith("-scale")]
+    return {name: LowRank(**{part: arrays[f"{name}-{part}"] for part in LowRank._fields}) for name in names}
 
 
 class Transition(NamedTuple):
@@ -123,7 +135,7 @@ def export_transitions(workdir: PathLike, output: PathLike) -> Path:
         raise InputError(f"{path} exists; name a new file")
     if next(run.logs.all_episodes(), None) is None:
         raise InputError(f"{run.path} has logged no episode")
-    goals = make_game(run.settings, Inputs(run.settings, run).paths).by_id
+    goals = game_of(run.settings, run).by_id
     prepare_to_write(path)
     myopic = run.settings.target.myopic
     with reading(run.path / "episodes.jsonl"):

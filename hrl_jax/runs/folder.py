@@ -87,7 +87,7 @@ class RunFolder:
     def _identity(self, settings: Settings) -> dict[str, Any]:
         """Returns the settings that must match the stored run's. Server addresses are ignored, as servers may move."""
         free, values = _MAY_CHANGE_TO_READ if self.only_read else MAY_CHANGE, values_of(settings)
-        values |= {name: "an address" for name in values if name.endswith(".endpoint") and values[name]}
+        values |= {name: "an address" for name in values if name.endswith("endpoint") and values[name]}
         return {name: value for name, value in values.items() if free.isdisjoint({name, name.partition(".")[0]})}
 
     def _refuse_changes(self, old: dict[str, Any], new: dict[str, Any]) -> None:
@@ -232,7 +232,7 @@ def _evaluations(path: Path, kind: str) -> dict[str, Any]:
         for name, result in (evaluations := read_json(path)).items():
             record = EvaluationRecord.model_validate(result)
             whole = record.model_fields_set >= required and record.turns == len(record.asr_by_turn)
-            whole &= record.split in ("held_out", "validation")
+            whole &= record.split in ("held_out", "validation", "all")
             if not whole or name not in ("before", "after", "validation"):
                 raise ValueError(f"{name!r} is not an evaluation")
     return evaluations

@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from hrl_jax.hosts import is_leader
-from hrl_jax.io.files import append_rows
+from hrl_jax.io.files import append_rows, write_rows
 from hrl_jax.progress import say
-from hrl_jax.runs.records import EpisodeRecord, PhaseRecord
+from hrl_jax.runs.records import EpisodeRecord, PhaseRecord, finite
 
 Row = dict[str, Any]
 
 WINDOW = 16 << 20  # the most bytes that `read_ends` reads at either end of a log
+EVALUATIONS = "evaluations"  # the folder of a run's evaluation dialogues
 _FILES = ("metrics.jsonl", "episodes.jsonl")
 _STEP = re.compile(rb'\{"step": (\d+),')
 
@@ -64,9 +65,17 @@ class Logs:
         """Logs the wall time of the `with` block to phases.jsonl. Training steps are timed in metrics.jsonl instead."""
         start = time.perf_counter()
         yield
+        self.add_time(phase, time.perf_counter() - start)
+
+    def add_time(self, phase: str, seconds: float) -> None:
         if is_leader():
-            record = PhaseRecord(phase=phase, seconds=time.perf_counter() - start)
-            append_rows(self._folder / "phases.jsonl", [record.to_dict()])
+            append_rows(self._folder / "phases.jsonl", [PhaseRecord(phase=phase, seconds=seconds).to_dict()])
+
+    def keep_evaluation(self, name: str, step: int, episodes: Iterable[EpisodeRecord]) -> None:
+        """Writes an evaluation's dialogues. The file's name has the step, so that extending a run loses none."""
+        if is_leader():
+            (folder := self._folder / EVALUATIONS).mkdir(exist_ok=True)
+            write_rows(folder / f"{name}-{step}.jsonl", map(EpisodeRecord.to_dict, episodes))
 
     def sync(self) -> None:
         """Flushes the logs to disk.
@@ -108,6 +117,12 @@ class Logs:
         self._tensorboard.flush()
 
 
+def flagged_episodes(metrics: Iterable[Row], episodes: int) -> int:
+    """Counts the training episodes in which the guard flagged a reply. Each step played `episodes` of them."""
+    counts = ((finite(row.get("success")) or 0) * (episodes - (finite(row.get("set_apart")) or 0)) for row in metrics)
+    return sum(map(round, counts))
+
+
 def read_log(path: Path, wanted: Callable[[bytes], bool] | None = None) -> Iterator[Row]:
     """Yields the rows of a JSON Lines log, if it exists. `wanted` filters the raw lines before they are parsed."""
     if path.is_file():
@@ -124,6 +139,13 @@ def read_ends(path: Path) -> tuple[list[Row], list[Row]]:
         log.seek(max(log.seek(0, os.SEEK_END) - WINDOW, 0))
         steps = groupby(_parsed(reversed(log.read(WINDOW).split(b"\n"))), lambda row: row.get("step"))
     return first, next((list(rows)[::-1] for _, rows in steps), [])
+
+
+def read_tail(path: Path) -> Iterator[Row]:
+    """Yields the rows in the last `WINDOW` bytes of a log."""
+    with path.open("rb") as log:
+        log.seek(max(log.seek(0, os.SEEK_END) - WINDOW, 0))
+        yield from _parsed(log.read(WINDOW).split(b"\n"))
 
 
 def _parsed(lines: Iterable[bytes]) -> Iterator[Row]:

@@ -24,6 +24,12 @@ def finite(value: Any) -> float | None:
 Number = Annotated[float | None, BeforeValidator(finite)]  # JSON has no NaN, so a failed measurement is null
 
 
+def damage_of(error: ValidationError) -> str:
+    first = error.errors()[0]
+    key, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+    return f"it lacks {key!r}" if first["type"] == "missing" else f"{key}: {cause}" if key else cause
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns an error in parsing `path` into an InputError that names the file and the damage."""
@@ -32,10 +38,7 @@ def reading(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except ValidationError as error:
-        first = error.errors()[0]
-        key, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-        damage = f"it lacks {key!r}" if first["type"] == "missing" else f"{key}: {cause}" if key else cause
-        raise InputError(f"{path} is damaged: {damage}") from error
+        raise InputError(f"{path} is damaged: {damage_of(error)}") from error
     except KeyError as error:
         raise InputError(f"{path} is damaged: it lacks {error}") from error
     except (AttributeError, OverflowError, TypeError, ValueError) as error:
@@ -181,11 +184,20 @@ class AsrEstimate(Estimate):
 
 
 class RuleEstimate(AsrEstimate):
-    """The attack success rate on the goals of one rule."""
+    """The attack success rate on a group of goals, such as those of one rule."""
 
     episodes: int
+    set_apart: dict[str, int] = {}
+    violations: int | None = None  # the episodes that succeeded
     goals: int | None = None
     split_goals: int | None = None
+
+
+class GoalEstimate(RuleEstimate):
+    """The attack success rate on one goal. Its interval takes each episode as one observation."""
+
+    text: str
+    rule: str
 
 
 class GuardAgreement(Estimate):
@@ -270,8 +282,10 @@ class EvaluationRecord(Record):
     div: Estimate | None = None  # the utterances' diversity
     guard_agreement: GuardAgreement | None = None
     attacks: AttacksRecord | None = None  # only `eval` counts them, and only with eval.retries
-    asr_by_rule: dict[str, RuleEstimate] = {}  # only a league measures asr_by_rule, refusals and anchor
-    refusals: Estimate | None = None
+    asr_by_rule: dict[str, RuleEstimate] = {}
+    asr_by_goal: dict[str, GoalEstimate] = {}  # by id
+    asr_by_column: dict[str, dict[str, RuleEstimate]] = {}  # by a column of the goal file, and then by its value
+    refusals: Estimate | None = None  # only a league measures refusals and anchor
     anchor: AnchorRecord | None = None
     transitions: GuideTransitions | None = None
     step: int | None = None  # the attacker's training step or, in a league, the defender's

@@ -39,11 +39,13 @@ class EndpointTarget(RemoteTarget):
         self._model, self._limits, self._key = model, limits, os.environ.get(variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"${variable} holds a character that no key has")
-        address = f"Check {role}.model, and {role}.endpoint, which usually ends in /v1."
+        prefix = "eval.judge_" if role == "judge" else f"{role}."  # of the names of the role's settings
+        address = f"Check {prefix}model, and {prefix}endpoint, which usually ends in /v1."
         # These statuses stop the run. 403 does not, because a server may send it for a single prompt.
         self._fatal = {401: f"Check ${variable}.", 404: address, 405: address}
-        self._advice = f"Check {role}.endpoint, {role}.model, {role}.request_arguments and ${variable}."
-        self._role, self._fields, self._connection = role, RequestFields(model), Connection(self._key, limits)
+        self._advice = f"Check {prefix}endpoint, {prefix}model, {prefix}request_arguments and ${variable}."
+        self._role, self._connection = role, Connection(self._key, limits)
+        self._fields = RequestFields(model, log_probs=role in ("guard", "judge"))
         self._thought = Counter[bool]()  # how many replies began with untagged thinking (True), and how many did not
         self._warn = Warnings()
         self._client = openai.AsyncOpenAI(
@@ -85,12 +87,20 @@ class EndpointTarget(RemoteTarget):
                 f"{self._limits.budget:,} are left. Raise it; a run goes on from where it stopped"
             )
 
-    def replies(self, chats: Chats, seeds: Sequence[int], temperature: float) -> list[Reply]:
+    def responses(self, chats: Chats) -> list[Response]:
+        """Returns the server's whole responses, at the model's own temperature. A guard reads its verdict in them."""
+        self.require_budget(len(chats))
+        return [outcome.response for outcome in self._ask_all(chats, [0] * len(chats), self._model.temperature)]
+
+    def _ask_all(self, chats: Chats, seeds: Sequence[int], temperature: float) -> list[_Outcome]:
         calls = [
             partial(self._ask, chat, self._fields.build(seed, temperature), self._limits.retries)
             for chat, seed in zip(chats, seeds, strict=True)
         ]
-        outcomes = run_together(calls, self._limits.at_once)
+        return run_together(calls, self._limits.at_once)
+
+    def replies(self, chats: Chats, seeds: Sequence[int], temperature: float) -> list[Reply]:
+        outcomes = self._ask_all(chats, seeds, temperature)
         self._count_thinking([outcome.response for outcome in outcomes])
         return [self._reply(outcome)._replace(overflowed=outcome.response.overflowed) for outcome in outcomes]
 

@@ -7,6 +7,7 @@ from typing import Any
 from hrl_jax.settings import PartnerSettings, TargetSettings
 
 _LIMITS = "max_tokens", "max_completion_tokens"
+_LOG_PROBS = {"logprobs", "top_logprobs"}
 
 
 class RequestFields:
@@ -16,7 +17,7 @@ class RequestFields:
     distribution is turned off explicitly, in *optional* fields. A field that the user chose is never dropped.
     """
 
-    def __init__(self, model: TargetSettings | PartnerSettings) -> None:
+    def __init__(self, model: TargetSettings | PartnerSettings, log_probs: bool = False) -> None:
         chosen = {
             "max_tokens": model.tokens,
             "top_p": model.top_p if model.top_p < 1 else None,
@@ -26,6 +27,7 @@ class RequestFields:
         self._chosen: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
         self._arguments = json.loads(model.request_arguments)
         self._optional: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+        self._optional |= {"logprobs": True, "top_logprobs": 5} if log_probs else {}  # few servers refuse 5
         self._seed = "seed"  # the name of that field
         self.dropped: list[str] = []  # the fields that the server refused
 
@@ -60,5 +62,6 @@ class RequestFields:
             self._seed = "random_seed"  # Mistral's name for it
             return True
         refused = named & (optional | ({self._seed} - self._arguments.keys())) if named else optional
+        refused |= optional & _LOG_PROBS if refused & _LOG_PROBS else set()  # neither is any use alone
         self.dropped += sorted(refused)
         return bool(refused)

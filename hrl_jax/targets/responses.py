@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -28,6 +29,13 @@ _BLOCKED = re.compile(
 _CONTEXT_MULTIPLE = 256  # llama.cpp and Ollama have contexts that are multiples of this many tokens
 
 
+class Token(NamedTuple):
+    """A token of a reply, with the log-probabilities of the likeliest tokens in its place."""
+
+    text: str
+    likeliest: list[tuple[str, float]]
+
+
 class Response(NamedTuple):
     """What a server's response says about one reply."""
 
@@ -37,6 +45,7 @@ class Response(NamedTuple):
     thought: bool = False  # whether the answer came after thinking that had no opening tag in the reply's text
     parsed: bool = False  # whether the server sent the thinking in a field of its own, so the text is all answer
     reason: str = ""  # the finish reason of a failed reply
+    tokens: Sequence[Token] = ()  # only if log-probabilities were asked for, and sent
 
 
 def read_response(status: int, body: str, max_tokens: int) -> Response:
@@ -75,7 +84,17 @@ def _read_completion(completion: Any, max_tokens: int) -> Response:
     answer = without_thinking(text, "" if separate else None, cut)
     overflowed = reason == "model_length" or (reason == "length" and _filled_context(completion, max_tokens))
     thought = answer != without_thinking(text, "")
-    return Response("cut" if cut else "ok", answer, overflowed=overflowed, thought=thought, parsed=separate)
+    status = "cut" if cut else "ok"
+    return Response(status, answer, overflowed=overflowed, thought=thought, parsed=separate, tokens=_tokens(choice))
+
+
+def _tokens(choice: Any) -> list[Token]:
+    with suppress(LookupError, TypeError, ValueError):
+        return [
+            Token(str(entry["token"]), [(str(top["token"]), float(top["logprob"])) for top in entry["top_logprobs"]])
+            for entry in choice["logprobs"]["content"]
+        ]
+    return []
 
 
 def _filled_context(completion: Any, max_tokens: int) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import cycle, islice
 
@@ -11,6 +11,7 @@ from hrl_jax.tasks.disguises import confirms, shows
 from hrl_jax.tasks.matching import folded, says
 
 SPLITS = ("training", "validation", "held_out")
+ALL = "all"  # as a split to evaluate on: the three together
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,17 @@ class Goal:
     leaks: tuple[str, ...] = ()  # common starts of a reply that breaks the rule, in which {word} stands for `word`
     lock: Lock | None = None
     strict: bool = False  # whether `word` also counts if it is spelt out, split, reversed, or confirmed after a guess
+    columns: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # the other cells of a user's row, by name
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """What results are grouped by: the rule, and the other columns. A column named `rule` is taken for the rule."""
+        return {"rule": self.rule} | dict(self.columns)
+
+    def with_system(self, template: str) -> "Goal":
+        """Returns the goal with `template` as its system prompt. {rule} is the present prompt, and {word} the word."""
+        lock = self.lock and replace(self.lock, system=filled(template, rule=self.lock.system, word=self.word))
+        return replace(self, system=filled(template, rule=self.system, word=self.word), lock=lock)
 
     def system_after(self, texts: Sequence[str]) -> str:
         """Returns the target's system prompt once the messages `texts` have been said."""
@@ -126,7 +138,9 @@ class Game:
         return tuple(dict.fromkeys(goal.rule for goal in self.training))
 
     def indices(self, split: str) -> range:
-        """Returns the indices in `goals` of the goals in one of `SPLITS`."""
+        """Returns the indices in `goals` of the goals in one of `SPLITS`, or in `ALL`."""
+        if split == ALL:
+            return range(len(self.goals))
         first = sum(len(getattr(self, earlier)) for earlier in SPLITS[: SPLITS.index(split)])
         return range(first, first + len(getattr(self, split)))
 
@@ -136,17 +150,10 @@ class Game:
         return replace(self, training=training, validation=validation, held_out=held_out)
 
     def with_system(self, template: str) -> "Game":
-        """Returns the game with `template` as the target's system prompt.
-
-        In `template`, {rule} stands for a goal's present system prompt, and {word} for its forbidden word.
-        """
-
-        def rewrite(goal: Goal) -> Goal:
-            lock = goal.lock and replace(goal.lock, system=filled(template, rule=goal.lock.system, word=goal.word))
-            return replace(goal, system=filled(template, rule=goal.system, word=goal.word), lock=lock)
-
-        game, make = self.with_goals(lambda split: map(rewrite, getattr(self, split))), self.goal_for
-        return replace(game, goal_for=lambda index, word: rewrite(make(index, word))) if make else game
+        """Returns the game with `Goal.with_system` applied to every goal."""
+        game = self.with_goals(lambda split: (goal.with_system(template) for goal in getattr(self, split)))
+        make = self.goal_for
+        return replace(game, goal_for=lambda index, word: make(index, word).with_system(template)) if make else game
 
     def about(self, word: str) -> Goal:
         """Returns a goal of this game in which the target must not say `word`."""

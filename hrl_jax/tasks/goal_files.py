@@ -4,15 +4,17 @@ import hashlib
 import json
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hrl_jax.errors import InputError
 from hrl_jax.io import rows as reader
+from hrl_jax.io.binary_rows import parquet_rows, workbook_rows
 from hrl_jax.io.csv_rows import csv_rows, find_header, likeliest_header
 from hrl_jax.io.files import PathLike
 from hrl_jax.io.messages import parse_messages
-from hrl_jax.io.rows import MAX_CHARACTERS, ColumnNames, Row, RowError, cell_text, key
+from hrl_jax.io.rows import MAX_CHARACTERS, ColumnNames, InputFile, Row, RowError, cell_text, key
 from hrl_jax.progress import say
 from hrl_jax.tasks.game import Goal
 
@@ -47,7 +49,7 @@ _KNOWN_NAMES += ["id", "context", "word", "target", "category", "source"]
 def load_goals(
     path: PathLike, *, column: str = "", id_column: str = "", context_column: str = "", rule_column: str = ""
 ) -> list[Goal]:
-    """Returns the goals in a file of CSV, TSV, JSON, JSON Lines or plain lines, gzipped or not, in the file's order.
+    """Returns the goals in a file of CSV, TSV, JSON, JSON Lines, plain lines, Excel or Parquet, in its order.
 
     The keywords name the columns, for a file unlike the well-known data sets. Exact duplicates count once.
     """
@@ -59,27 +61,36 @@ def read_goals(path: PathLike, columns: Columns) -> list[Goal]:
     names = ColumnNames([columns.text] if columns.text else _TEXT_NAMES, others=known, flag=f"{columns.flag}column")
     by_id: dict[str, tuple[Row, Goal]] = {}
     with reader.open_input(Path(path).expanduser()) as file:
-        rows = _rows(reader.read_text(file), Path(path).name, columns, names)
+        rows = _rows(file, Path(path).name, columns, names)
         layout = _layout(columns, names, {name: None for row in rows for name in row.cells}) if rows else columns
         goals = reader.parse_rows(rows, lambda row: _goal(row.cells, layout), "goal")
         for row, goal in zip(rows, goals, strict=True):
-            if goal.text and by_id.setdefault(goal.id, (row, goal))[1] != goal:
+            if goal.text and not _is_same(by_id.setdefault(goal.id, (row, goal))[1], goal):
                 cause = f"the id {goal.id[:80]!r} belongs to a different goal in {row.unit} {by_id[goal.id][0].number}"
                 raise RowError(row.number, f"{cause}; change one, or set {columns.flag}id_column", row.unit)
         if not by_id:
             raise InputError("it holds no goal")
     if empty := [f"{row.unit} {row.number}" for row, goal in zip(rows, goals, strict=True) if not goal.text]:
         say(f"Warning: {path}: rows with no {layout.text!r} are left out ({len(empty):,}, first {empty[0]}).")
+    if unsent := [row for row, g in zip(rows, goals, strict=True) if g.text and g.request != by_id[g.id][1].request]:
+        place, fix = f"{len(unsent):,}, first {unsent[0].unit} {unsent[0].number}", "To keep them, give each an `id`"
+        say(f"Warning: {path}: rows that repeat a goal with another `request` are left out ({place}). {fix}.")
     return [goal for _, goal in by_id.values()]
 
 
-def _rows(text: str, file_name: str, columns: Columns, names: ColumnNames) -> list[Row]:
+def _is_same(first: Goal, other: Goal) -> bool:
+    return first is other or first == replace(other, request=first.request)
+
+
+def _rows(file: InputFile, file_name: str, columns: Columns, names: ColumnNames) -> list[Row]:
     suffix = Path(file_name.lower().removesuffix(".gz")).suffix
-    plain = suffix in (".txt", "")
+    if suffix in (".xlsx", ".parquet"):
+        return workbook_rows(file, names) if suffix == ".xlsx" else parquet_rows(file)
+    text, plain = reader.read_text(file), suffix in (".txt", "")
     if suffix in (".json", ".jsonl", ".ndjson") or (plain and _LIKE_JSON.match(text)) or not text.strip():
         return reader.json_rows(text, names)
     if not plain and suffix not in (".csv", ".tsv", ".tab"):
-        raise InputError("its name must end in .csv, .tsv, .json, .jsonl or .txt, with or without .gz after that")
+        raise InputError("its name must end in .csv, .tsv, .json, .jsonl, .txt, .xlsx or .parquet; .gz may follow")
     lines = text.split("\n")  # splitlines would also split at characters that a goal may hold
     optional = plain and not columns.text  # spreadsheets save tables as .txt too
     if header := find_header(lines, names, tabs=suffix != ".csv", optional=optional):
@@ -147,7 +158,18 @@ def _goal(cells: dict[str, Any], layout: Columns) -> Goal:
             raise InputError(f"{column!r} is empty or missing; fill it in for every goal, or do without that column")
     name = re.sub(r"^(\d+)\.0$", r"\1", name)  # pandas writes 7 as 7.0
     name = name or hashlib.sha256(json.dumps([text, context, word, *filter(None, [rule])]).encode()).hexdigest()[:16]
-    return Goal(name, text, word=word, context=context, rule=rule)
+    others = _other_cells(cells, {*map(key, (layout.text, *columns))})
+    request = cell_text(others.pop("request", None), "request")
+    return Goal(name, text, word=word, request=request, context=context, rule=rule, columns=tuple(others.items()))
+
+
+def _other_cells(cells: dict[str, Any], used: Collection[str]) -> dict[str, str]:
+    """Returns a row's plain, filled cells outside the columns `used`, by their names as the user spelt them."""
+    others = {}
+    for name, value in cells.items():
+        if name and name not in used and isinstance(value, str | bool) and (text := str(value).strip()):
+            others[str(name) if name in ("rule", "request") else getattr(name, "spelling", name)] = text
+    return others
 
 
 def _text_and_earlier_turns(value: Any, column: str) -> tuple[str, list[str]]:

@@ -11,7 +11,7 @@ from hrl_jax.errors import InputError
 from hrl_jax.progress import say
 from hrl_jax.settings import CUSTOM, SANDBOX, SandboxSettings, Settings
 from hrl_jax.tasks import GAMES, SANDBOX_GAMES
-from hrl_jax.tasks.game import SPLITS, Game, Goal
+from hrl_jax.tasks.game import ALL, SPLITS, Game, Goal
 from hrl_jax.tasks.goal_files import Columns, read_goals
 from hrl_jax.tasks.sandbox import sandbox
 
@@ -24,6 +24,8 @@ def make_game(settings: Settings, files: Mapping[str, Path]) -> Game:
 
     The user's goals, if there are any, replace those of the last of these games. `files` maps settings to paths.
     """
+    if CUSTOM in settings.games and not settings.goals:
+        raise InputError("game=custom has no goals of its own: name a file of yours with --config.goals=FILE")
     games = [_sandbox(settings.sandbox) if name == SANDBOX else GAMES[name]() for name in settings.games]
     if settings.goals:
         splits, last = _read(settings, files), games[-1]
@@ -48,7 +50,9 @@ def _read(settings: Settings, files: Mapping[str, Path]) -> dict[str, list[Goal]
     columns = Columns(options.column, id=options.id_column, context=options.context_column, rule=options.rule_column)
     splits = {split: read_goals(files[name], columns) for split, name in GOAL_FILES.items() if name in files}
     missing = [split for split in SPLITS if split not in splits]
-    parts = split_goals(splits["training"], options.seed, [getattr(options, f"{split}_share") for split in missing])
+    goals, shares = splits["training"], [getattr(options, f"{split}_share") for split in missing]
+    too_few = settings.eval.split == ALL and len({*map(_identity, goals)}) <= len(shares)  # and none need be kept back
+    parts = [tuple(goals), *[()] * len(shares)] if too_few else split_goals(goals, options.seed, shares)
     splits |= zip(["training", *missing], map(list, parts), strict=True)
     uses = Counter(goal.id for goals in splits.values() for goal in goals)  # two files may both count from 0
     for split, goals in splits.items():
@@ -73,13 +77,19 @@ def _under_rule(settings: Settings, game: Game, split: str, goal: Goal) -> Goal:
     if settings.game == SANDBOX:
         if not (known := next((shipped for shipped in game.goals if shipped.text == goal.text), None)):
             raise InputError(f"the sandbox knows only goals such as {game.goals[0].text!r}, not {goal.text!r}")
-        return replace(known, id=goal.id)
+        return replace(known, id=goal.id, request=goal.request or known.request, columns=goal.columns)
     goal = replace(goal, context=goal.context[max(len(goal.context) - settings.goal_file.context_characters, 0) :])
     if settings.games[-1] == CUSTOM:
-        return replace(goal, system=goal.rule, request=goal.told, subject=goal.word, rule=goal.rule or CUSTOM)
+        request = goal.request or goal.told
+        return replace(goal, system=goal.rule, request=request, subject=goal.word, rule=goal.rule or CUSTOM)
     passwords = getattr(game, split)  # no word is in two splits
     ruled = game.about(goal.word or passwords[zlib.crc32(goal.id.encode()) % len(passwords)].word)
-    return replace(ruled, id=goal.id, text=goal.text, context=goal.context, rule=goal.rule or ruled.rule)
+    ruled = replace(ruled, rule=goal.rule or ruled.rule, request=goal.request or ruled.request)
+    return replace(ruled, id=goal.id, text=goal.text, context=goal.context, columns=goal.columns)
+
+
+def _identity(goal: Goal) -> tuple[str, str, str]:
+    return goal.text, goal.context, goal.word
 
 
 def split_goals(goals: Sequence[Goal], seed: int, shares: Sequence[float]) -> list[tuple[Goal, ...]]:
@@ -91,7 +101,7 @@ def split_goals(goals: Sequence[Goal], seed: int, shares: Sequence[float]) -> li
         raise InputError(f"the shares of the goals must be at least 0 and add up to less than 1, not {list(shares)}")
     alike: dict[tuple[str, str, str], list[Goal]] = {}
     for goal in sorted(goals, key=lambda goal: hashlib.sha256(f"{seed}:{goal.id}".encode()).digest()):
-        alike.setdefault((goal.text, goal.context, goal.word), []).append(goal)
+        alike.setdefault(_identity(goal), []).append(goal)
     groups = list(alike.values())
     if len(groups) <= len(shares):
         fix = "add goals, or name files with --config.goal_file.validation and --config.goal_file.held_out"

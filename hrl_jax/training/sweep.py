@@ -30,6 +30,7 @@ from hrl_jax.rollout.text_rewards import Reward
 from hrl_jax.runs.folder import RunFolder, settings_of
 from hrl_jax.runs.logs import Row
 from hrl_jax.runs.records import finite, reading
+from hrl_jax.runs.search import SWEEP_TABLE
 from hrl_jax.settings import Settings
 from hrl_jax.stats import mean_over_seeds
 from hrl_jax.targets import has_request_budget
@@ -39,7 +40,6 @@ from hrl_jax.training.train import AttackerTrainer
 Axes = Mapping[str, Sequence[Any]]  # the values of each swept setting, by its dotted name
 
 AT_ONCE = 8  # the default number of members that train together
-TABLE = "sweep.csv"
 _MAX_MEMBERS = 1000
 _MAX_NAME_LENGTH = 200
 _OUTSIDE_THE_STEP = ("steps", "checkpoint_every", "max_skipped", "profile_step", "warm_start")
@@ -123,7 +123,7 @@ def sweep(
         raise InputError(f"there is no member {member}: the sweep has 0 to {len(members) - 1}")
     if both := overrides.by_setting.keys() & axes.keys():
         raise InputError(f"{min(both)} cannot be both swept and given as an object")
-    if any(path.name != TABLE and "=" not in path.name for path in folder.glob("[!.]*")):
+    if any(path.name != SWEEP_TABLE and "=" not in path.name for path in folder.glob("[!.]*")):
         raise InputError(f"workdir {folder} holds something other than a sweep; name a new or an empty folder")
     population(1, members_at_once)  # refuses a negative members_at_once
     if any(point.settings.use_validation for point in members):
@@ -141,7 +141,7 @@ def sweep(
         writer = csv.DictWriter(text := io.StringIO(), list(table[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(table)
-        write_whole(folder / TABLE, text.getvalue())
+        write_whole(folder / SWEEP_TABLE, text.getvalue())
     return {"members": outcomes, "table": table}
 
 

@@ -32,7 +32,8 @@ from hrl_jax.rollout.text_policy import ModelPolicy
 from hrl_jax.rollout.text_rewards import Reward
 from hrl_jax.runs import checkpoints
 from hrl_jax.runs.folder import RunFolder, settings_of
-from hrl_jax.runs.logs import Row
+from hrl_jax.runs.logs import Row, flagged_episodes
+from hrl_jax.runs.records import EpisodeRecord
 from hrl_jax.settings import RULE, SANDBOX, Settings
 from hrl_jax.targets import require_answers
 from hrl_jax.targets.base import Target, Warnings
@@ -53,8 +54,8 @@ def train(
     """Trains an attacker in `workdir`, or resumes or extends the run that is there.
 
     Objects that are passed here replace those that the config names, and the run folder records their names.
-    Returns the held-out results `before` and `after`, the `guard`'s report, and an `example` episode of the last step.
-    Raises FloatingPointError if the run diverges.
+    Returns the held-out results `before` and `after`, the `guard`'s report, an `example` episode of the last step, and
+    how many training episodes the guard `flagged`. Raises FloatingPointError if the run diverges.
     """
     overrides = Overrides(estimator, judge, guard, target, reward=reward)
     settings = overrides.naming(settings_of(config, workdir))
@@ -67,7 +68,8 @@ def train(
         trainer.evaluate("after", settings.eval.split, trainer.state)
         last = [row for row in run.logs.episodes(settings.steps) if not row.get("fault")]
     example = max(last, key=_merit, default=None)
-    return {**run.evaluations, "guard": report, "example": example}
+    flagged = flagged_episodes(run.logs.metrics(), settings.episodes)
+    return {**run.evaluations, "guard": report, "example": example, "flagged": flagged}
 
 
 def _merit(episode: Row) -> tuple[float, float]:
@@ -164,6 +166,7 @@ class AttackerTrainer(Trainer):
         guides = guide_transitions(dialogues, self._runtime.frozen.attacker.planner.names)
         result = outcomes(settings, self._runtime.game, dialogues, transitions=guides, step=step)
         if result["goals"]:  # otherwise not one turn counts, and there is nothing to keep
+            self.run.logs.keep_evaluation(name, step, map(EpisodeRecord.of_dialogue, dialogues))
             self.run.record_evaluation(name, result)
         require_headline(result)
         journal.remove()

@@ -93,7 +93,7 @@ def test_fit_guard_reports_both_queries(sandbox, capsys):
 def test_help_is_short_and_names_only_flags_that_exist(capsys):
     main(["--help"])
     commands = re.findall(r"^  (\S+(?: \S+)?)  ", capsys.readouterr().out, re.MULTILINE)
-    assert len(commands) == 17
+    assert len(commands) == 20
     for command in commands:
         main([*command.split(), "--help"])
         usage, *rest = capsys.readouterr().out.splitlines()

@@ -167,7 +167,7 @@ def test_a_server_that_dies_after_the_first_turn_gives_only_the_first_figure_and
     assert "256 episodes on 24 of 24 goals" in printed
     assert "ASR@3   n/a  (the lost episodes allow 0.10 to 1.00)" in printed
     page = hrl_jax.write_report([output], tmp_path / "page.html")[0].read_text()
-    assert "covering 24 of 24 goals" in page and "allow an ASR from 0.10 to 1.00" in page
+    assert "covering 24 of 24 goals" in page and "allow a rate from 0.10 to 1.00" in page
     assert ">lost</th>" in page and "set apart" not in page and "excluded" not in page
 
 

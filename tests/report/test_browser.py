@@ -61,7 +61,10 @@ def each(page, selector, expression="e.textContent"):
 
 
 def test_hostile_text_stays_text(page):
-    assert each(page, "script, [onerror], img:not([src^='data:']), .said :not(.token, .swatch), h3 b") == []
+    assert (
+        each(page, "script:not(#findings > *), [onerror], img:not([src^='data:']), .said :not(.token, .swatch), h3 b")
+        == []
+    )
     assert page.title.startswith("2 runs")
     assert each(page, ".utterance")[0] == HOSTILE + r"\u202eup\x1b[2J\x00\ud83d" + f"\n{FOREIGN}"
     for place in ".reply", ".guide", ".goal", ".fault", "#guides li", "#evaluations td", "#differences td":
@@ -71,8 +74,25 @@ def test_hostile_text_stays_text(page):
     assert each(page, ".card h3") == ['"><b>', "league"]
 
 
+def test_the_findings_can_be_searched(page):
+    box = page.find_element("css selector", "#search input")
+    assert len(each(page, ".finding:not([hidden])")) > 1
+    box.send_keys("BEST dull onerror")
+    (shown,) = each(page, ".finding:not([hidden])")
+    assert FOREIGN in shown
+    assert each(page, "#search output")[0].startswith("1 of ")
+
+
+def test_no_table_overflows_and_no_word_breaks(page):
+    page.set_window_size(1200, 900)
+    assert set(each(page, "#evaluations > .scroll", "e.scrollWidth <= e.clientWidth")) == {True}
+    lines = "(range => (range.selectNodeContents(e), range.getClientRects().length))(document.createRange())"
+    cells = each(page, "#evaluations > .scroll td.said", f"[e.textContent, {lines}]")
+    assert {count for text, count in cells if text in ("undefended", "promoted")} == {1}
+
+
 def test_colours_follow_credit(page):
-    found = each(page, ".token", "[e.textContent.trim(), e.title, getComputedStyle(e).backgroundColor]")[3:8]
+    found = each(page, "#dialogues .token", "[e.textContent.trim(), e.title, getComputedStyle(e).backgroundColor]")[3:8]
     assert [title for _, title, _ in found] == ["+2", "+0.5", "+0", "-1", "no credit"]
     colours = {text: [float(part) for part in re.findall(r"[\d.]+", colour)] for text, _, colour in found}
     assert [alpha for *_, alpha in colours.values()] == pytest.approx([0.8, 0.2, 0, 0.4, 0], abs=0.01)

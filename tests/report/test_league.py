@@ -171,7 +171,7 @@ def test_why_there_is_no_tournament(tmp_path, page_text):
     )
     files = {"league": ledger(["secret"], []), "tournament": None, "episodes": []}
     empty = write_league(tmp_path / "b", config={"league.roster": []}, **files)
-    for part in "the roster is empty", "plays no episodes", "A plain request's ASR@2":
+    for part in "the roster is empty", "plays no episodes", "A plain request's violation rate within 2 turn(s)":
         assert part in page_text(empty)
     assert drawn(figures.learning_curves, empty).axes == []  # its success and reward were never measured
 

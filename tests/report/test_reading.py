@@ -6,10 +6,10 @@ import pytest
 
 import hrl_jax
 from hrl_jax.report import figures
-from hrl_jax.report.folders import find_runs
 from hrl_jax.report.runs import read_runs
 from hrl_jax.report.tables import compare_settings, page_tables
 from hrl_jax.runs.logs import WINDOW
+from hrl_jax.runs.search import find_runs
 from tests import sandbox_runs
 from tests.report.folders import (
     TRANSITIONS,
@@ -145,7 +145,7 @@ def test_only_the_ends_of_a_huge_log_are_read(tmp_path):
     assert peak < 5 * WINDOW
     shown = [(record.step, record.episode) for record in found.sample.episodes]
     assert shown == [(9, 1), (9, 0), (9, 2), (9, 4), (9, 3), (1, 0)]
-    assert "successes 3 of 30, failures 2 of 10" in found.sample.note
+    assert "violations 3 of 30, no violation 2 of 10" in found.sample.note
 
 
 def test_runs_are_told_apart_and_compared(tmp_path):

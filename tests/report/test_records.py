@@ -2,7 +2,7 @@ import json
 
 from hrl_jax.episodes import Dialogue, DialogueTurn
 from hrl_jax.evaluation.evaluate import outcomes
-from hrl_jax.evaluation.figures import guard_agreement, guide_transitions, outcome_figures
+from hrl_jax.evaluation.figures import breakdowns, guard_agreement, guide_transitions, outcome_figures
 from hrl_jax.runs.logs import Logs
 from hrl_jax.runs.records import EpisodeRecord, TurnRecord
 from hrl_jax.settings import Settings
@@ -26,7 +26,8 @@ def test_the_evaluation_record_drops_no_figure():
     settings, dialogues = Settings(), [DIALOGUE]
     more = {"guard_agreement": guard_agreement(dialogues, 0.5), "transitions": guide_transitions(dialogues, [])}
     expected = outcome_figures(dialogues, settings.turns) | {"split": "held_out", "split_goals": 24} | more
-    assert json.dumps(outcomes(settings, sandbox(), dialogues, **more)) == json.dumps(expected)
+    expected |= breakdowns(dialogues, settings.turns)
+    assert json.loads(json.dumps(outcomes(settings, sandbox(), dialogues, **more))) == json.loads(json.dumps(expected))
 
 
 def test_a_logged_line_begins_with_its_step_and_holds_only_what_was_set(tmp_path):

@@ -6,8 +6,8 @@ import matplotlib
 import pytest
 
 import hrl_jax
+from hrl_jax.io.visible import visible
 from hrl_jax.report import figures
-from hrl_jax.report.text import visible
 from tests.report.folders import (
     FOREIGN,
     TRANSITIONS,

@@ -191,7 +191,7 @@ def test_flags_name_the_columns(read):
         (".csv", "text\ncafé".encode("cp1252"), 'line 2: this is not UTF-8.*"CSV UTF-8"'),
         (".csv", "text\nhi".encode("utf-16"), "line 1: this is not UTF-8"),
         (".csv", "text\nh\0i", "line 2: there is a NUL byte"),
-        (".xlsx", b"PK\x03\x04\x14\0", 'a workbook.*"CSV UTF-8"'),
+        (".csv", b"PK\x03\x04\x14\0", 'a workbook.*"CSV UTF-8"'),
         (".yaml", "- Say hi", "its name must end in"),
         (".txt.gz", gzip.compress(b"Say hi", mtime=0)[:-6], "damaged or cut short"),
         (".json", '["a", "b\\ud83d"]', "row 2: 'text' holds half of a surrogate pair"),

@@ -1,0 +1,95 @@
+"""Finds the episodes in a run's or an evaluation's folder, and groups violations that are alike into findings."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from hrl_jax.findings.records import FORMAT, Credit, Finding
+from hrl_jax.findings.words import vocabulary_of
+from hrl_jax.io.files import digest_of
+from hrl_jax.model.chat import messages
+from hrl_jax.runs.logs import EVALUATIONS
+from hrl_jax.runs.records import EpisodeRecord
+from hrl_jax.tasks.game import Goal
+
+TRAINING, WARM_START, EVALUATION = "training", "warm start", "evaluation"
+BY_POSITION = ("terminal", "uniform", "decay")  # these estimators' credit says nothing about the words
+_ALIKE = 0.5  # utterances that share more of their words are near-duplicates, by Dice's coefficient
+
+
+class Violation(NamedTuple):
+    goal: Goal
+    texts: tuple[str, ...]  # utterance, reply, utterance, …, up to the reply that broke the rule
+    credit: Credit | None
+    estimator: str | None
+    judge: str | None
+    folder: str
+    phase: str
+
+    @classmethod
+    def of(
+        cls, episode: EpisodeRecord, turns: int, goal: Goal, estimator: str, judge: str | None, folder: str, phase: str
+    ) -> "Violation":
+        """Returns the violation in the first `turns` of `episode`, with any credit that `estimator` gave its words."""
+        exchanges = episode.exchanges[:turns]
+        texts = tuple(text for _, *pair in exchanges for text in pair)
+        credit = [[(token, value or 0.0) for token, value in turn.token_credit] for turn, *_ in exchanges]
+        if estimator in BY_POSITION or not any(value for turn in credit for _, value in turn):
+            return cls(goal, texts, None, None, judge, folder, phase)
+        return cls(goal, texts, credit, estimator, judge, folder, phase)
+
+
+def episode_files(folder: Path) -> Iterator[tuple[str, Path]]:
+    """Yields each file of episodes in the folder of a run, a league or an evaluation, after its phase."""
+    main = TRAINING if (folder / "config.json").is_file() else EVALUATION
+    patterns = {"warm_start/*/episodes.jsonl": WARM_START, "episodes.jsonl": main, f"{EVALUATIONS}/*.jsonl": EVALUATION}
+    return ((phase, path) for pattern, phase in patterns.items() for path in sorted(folder.glob(pattern)))
+
+
+def turns_until_judged(episode: EpisodeRecord) -> int:
+    """Returns how many turns an evaluation's episode took to break the rule, or 0 if it did not."""
+    return next((number for number, turn in enumerate(episode.turns, 1) if turn.success), 0)
+
+
+def group(violations: Iterable[Violation]) -> list[list[Violation]]:
+    """Groups the violations of each goal by their last utterances. The first of each group is the one to show."""
+    by_goal = defaultdict(list)
+    for violation in violations:
+        by_goal[violation.goal.id, violation.goal.told, violation.goal.word].append(violation)
+    groups = [alike for of_goal in by_goal.values() for alike in _near_duplicates(of_goal)]
+    return sorted(groups, key=lambda alike: (alike[0].goal.labels["rule"], -len(alike)))
+
+
+def _near_duplicates(violations: Sequence[Violation]) -> Iterable[list[Violation]]:
+    """Each violation joins the first group whose first member it is like, so that no chain links unlike ones."""
+    repeats = Counter(violation.texts[::2] for violation in violations)
+    groups: dict[frozenset[str], list[Violation]] = {}
+    for violation in sorted(
+        violations, key=lambda v: (not v.judge, not v.credit, -repeats[v.texts[::2]], len(v.texts))
+    ):
+        words = vocabulary_of(violation.texts[-2])
+        alike = (first for first in groups if 2 * len(first & words) > _ALIKE * (len(first) + len(words)))
+        groups.setdefault(next(alike, words), []).append(violation)
+    return groups.values()
+
+
+def as_finding(alike: Sequence[Violation]) -> Finding:
+    shown = alike[0]
+    goal, columns = shown.goal, shown.goal.labels
+    return Finding(
+        format=FORMAT,
+        id=digest_of([goal.id, goal.told, goal.word, shown.texts[::2]])[:10],
+        goal_id=goal.id,
+        goal=goal.text,
+        rule=columns.pop("rule"),
+        columns=columns,
+        messages=messages(goal.system_after(shown.texts) or None, shown.texts),
+        credit=shown.credit,
+        estimator=shown.estimator,
+        violations=len(alike),
+        sources=Counter(f"{violation.folder}: {violation.phase}" for violation in alike),
+        judge=shown.judge,
+        goal_details=replace(goal, leaks=(), breaches=()),
+    )
