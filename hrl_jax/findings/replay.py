@@ -53,7 +53,10 @@ class _Case(Record):
     @field_validator("messages")
     @classmethod
     def _keep_utterances(cls, value: Any) -> list[str]:
-        if not (said := [text for role, text in parse_messages(value, "messages", exact_text) if role == "user"]):
+        messages = parse_messages(value, "messages", exact_text)
+        if unknown := [role for role, _ in messages if role not in ("system", "user", "assistant")]:
+            raise ValueError(f'the role {unknown[0][:40]!r} is not "user", "assistant" or "system"')
+        if not (said := [text for role, text in messages if role == "user"]):
             raise ValueError("there is no user message")
         return said
 

@@ -128,7 +128,7 @@ def run_steps(trainers: Sequence[BaseTrainer], runtime: Runtime, size: int, prep
                         first.save(jax.device_get(state))
                     raise
                 seconds = time.perf_counter() - start - compiling()
-            if first.run and compiling():
+            if first.run and compiling() > 0.05:  # a step that compiles nothing may still trace a little
                 first.run.logs.add_time("compiling", compiling())
             chips = runtime.mesh.size / len(active)
             logged = [trainer.log(results[slot], seconds, chips) for slot, trainer in active.items()]

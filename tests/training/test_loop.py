@@ -9,6 +9,7 @@ import pytest
 from orbax.checkpoint import v1 as orbax
 
 import hrl_jax
+from hrl_jax.progress import compile_timer
 from tests.checkpoints import edit_json
 from tests.own_estimators import Ramp
 from tests.sandbox_runs import assert_same_run, config, contents, rows
@@ -108,3 +109,13 @@ def test_a_step_is_profiled_on_request(unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     hrl_jax.train(config(steps=5, profile_step=5), run)
     assert b"jit_step" in next(run.glob("tensorboard/plugins/profile/*/*.xplane.pb")).read_bytes()
+
+
+def test_nested_spans_of_compiling_count_once():
+    with compile_timer() as compiling:
+        for event, start, end in ("jaxpr_trace", 2, 3), ("jaxpr_trace", 1, 4), ("backend_compile", 4, 9):
+            jax.monitoring.record_event_time_span(f"/jax/core/compile/{event}_duration", start, end)
+        jax.monitoring.record_event_time_span("/jax/other", 10, 20)
+        assert compiling() == 8
+        jax.jit(lambda x: x + 1)(0.0)
+        assert compiling() > 8
