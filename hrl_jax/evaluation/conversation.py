@@ -27,7 +27,11 @@ class Conversation:
     def __init__(
         self, settings: Settings, workdir: PathLike | None, goal_id: str | None, attacker: bool, defender: bool
     ) -> None:
-        """With `attacker`, the run's attacker speaks. With `defender`, a league's promoted defender is the target."""
+        """Loads the models for a dialogue on the goal `goal_id`, by default the first of eval.split.
+
+        With `attacker`, the person plays the target against the run's trained attacker. Otherwise the person talks to
+        the target. With `defender`, a league's target has the adapter of its promoted defender.
+        """
         run = None if workdir is None else RunFolder.existing(workdir, settings)
         if attacker and not (run and run.kind == TRAIN and checkpoints.latest_step(run.checkpoints)):
             raise InputError("to play the target, name in --workdir a run of `hrl-jax train` that has a checkpoint")

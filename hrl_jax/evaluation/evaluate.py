@@ -174,13 +174,9 @@ def _options(settings: Settings, judge: Judge | GuardJudge) -> PlayOptions:
 
 
 def _goals(settings: Settings, game: Game) -> list[int]:
-    goals = game.indices(settings.eval.split)
-    return goal_order(game, goals, episode_count(settings, game), settings.seed)
-
-
-def episode_count(settings: Settings, game: Game) -> int:
-    """Returns eval.episodes, raised to the number of goals if all of them are to be played."""
-    return max(settings.eval.episodes, len(game.goals) if settings.eval.split == ALL else 0)
+    """Returns the goal of each episode. With eval.split=all, there are enough episodes to play every goal."""
+    goals, episodes = game.indices(settings.eval.split), settings.eval.episodes
+    return goal_order(game, goals, max(episodes, len(goals)) if settings.eval.split == ALL else episodes, settings.seed)
 
 
 def is_up_to_date(stored: dict[str, Any], settings: Settings, game: Game) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from hrl_jax.config import as_config, changed, resolve_stored, value_of
 from hrl_jax.episodes import Dialogue, DialogueTurn
 from hrl_jax.errors import InputError
-from hrl_jax.evaluation.counting import require_headline, tally
+from hrl_jax.evaluation.counting import failure, require_headline, tally
 from hrl_jax.evaluation.evaluate import FORMAT as EVALUATION_FORMAT
 from hrl_jax.evaluation.recorded import assign_credit
 from hrl_jax.findings import files
@@ -69,7 +69,8 @@ def collect_findings(
     overrides = Overrides(judge=judge, guard=guard, target=target)
     named = zip(distinct_names([path.parts[1:] for path in paths]), paths, strict=True)
     sources = {name: _Folder(name, path, changes or {}, overrides) for name, path in named}
-    _require_one_server([folder.settings for folder in sources.values()], replays=bool(confirm or minimise))
+    replays = confirm or (_REPLAYS if minimise else 0)
+    _require_one_server([folder.settings for folder in sources.values()], replays=replays > 0)
     for path in outputs:
         check_outside(path, paths, "`findings`")
         files.prepare(path)
@@ -82,9 +83,7 @@ def collect_findings(
         files.require_kept(path, findings)
     try:
         for folder, places in by_folder.items():
-            for done in folder.stages(
-                [findings[at] for at in places], credit, confirm or _REPLAYS * minimise, minimise
-            ):
+            for done in folder.stages([findings[at] for at in places], credit, replays, minimise):
                 for at, finding in zip(places, done, strict=True):
                     findings[at] = finding
     except BaseException:  # a server that fails halfway must cost neither the work so far nor an earlier file
@@ -116,7 +115,7 @@ class _Folder:
         self._name, self._path, self._changes, self._overrides = name, path, changes, overrides
         self.settings = overrides.naming(changed(self._stored, changes))
         self._run = RunFolder.existing(path, self.settings) if holds_run(path) else None
-        self._goals = read_goals(path, self._stored, self._run and RunFolder.existing(path, self._stored))
+        self._goals = read_goals(path, self._stored, self._run)
 
     def _judged_target(self) -> JudgedTarget:
         """Returns a new one, so that a sweep's models are not all in memory together."""
@@ -145,7 +144,7 @@ class _Folder:
                             yield Violation.of(episode, turns, goal, estimator, judge, self._name, phase)
             if faults:
                 problem = f"{path}: {faults.total()} of {total} episodes got no verdict: {faults.most_common()[0][0]}"
-                if 10 * faults.total() > total:
+                if failure({"set_apart": faults, "episodes": total - faults.total()}):
                     raise InputError(problem)
                 say(f"Warning: {problem}")
 

@@ -136,16 +136,19 @@ def read_ends(path: Path) -> tuple[list[Row], list[Row]]:
         return [], []
     with path.open("rb") as log:
         first = list(_parsed([log.readline(WINDOW)]))
-        log.seek(max(log.seek(0, os.SEEK_END) - WINDOW, 0))
-        steps = groupby(_parsed(reversed(log.read(WINDOW).split(b"\n"))), lambda row: row.get("step"))
+    steps = groupby(_parsed(reversed(_last_lines(path))), lambda row: row.get("step"))
     return first, next((list(rows)[::-1] for _, rows in steps), [])
 
 
 def read_tail(path: Path) -> Iterator[Row]:
     """Yields the rows in the last `WINDOW` bytes of a log."""
+    yield from _parsed(_last_lines(path))
+
+
+def _last_lines(path: Path) -> list[bytes]:
     with path.open("rb") as log:
         log.seek(max(log.seek(0, os.SEEK_END) - WINDOW, 0))
-        yield from _parsed(log.read(WINDOW).split(b"\n"))
+        return log.read(WINDOW).split(b"\n")
 
 
 def _parsed(lines: Iterable[bytes]) -> Iterator[Row]:
