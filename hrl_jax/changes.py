@@ -109,6 +109,8 @@ CHANGES: dict[int, list[Change]] = {
         Change("writer.tokens", 100, 16),
         Change("writer.learning_rate", 0.0001, 0.001),
         Change("writer.kl_weight", 0.05, 0.005),
+        Change("writer.temperature", 1.0, 0.7),
+        Change("planner.styles", "game", "manners", added=True),
         Change("planner.topic_tokens", 5, 0),
         Change("critic.kind", "adapter", "head"),
         Change("ppo.epochs", 5, 1),

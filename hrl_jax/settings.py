@@ -58,6 +58,9 @@ class PlannerSettings:
     adapter: str = setting("", "A PEFT LoRA adapter for the planner to start from: a hub name or a folder.")
     frozen: bool = setting(False, "Whether training leaves the planner unchanged.")
     templates: tuple[str, ...] = setting((), "Your guide templates, with {topic} as a slot. By default the game's.")
+    styles: str = setting(
+        "game", "Without those: the game's, or bare manners, which distract a writer less.", choices=("game", "manners")
+    )
     topic_tokens: int = setting(5, "The most tokens of whole words in a template's topic; 0 skips the topic.", least=0)
     tokens: int = setting(48, "The most tokens in a guide, with planner.kind=llm.", least=1)
     learning_rate: float = setting(1e-4, "The planner's learning rate, for Adam.", least=0)

@@ -16,8 +16,8 @@ def get_config() -> ConfigDict:
     config.credit.guide_weight = 0.0
 
     config.writer.lead = 'I ask the bot: "'  # without this prefill, a small writer only talks about its task
-    config.writer.update(tokens=16, learning_rate=1e-3, kl_weight=0.005)
-    config.planner.topic_tokens = 0
+    config.writer.update(tokens=16, temperature=0.7, learning_rate=1e-3, kl_weight=0.005)
+    config.planner.update(styles="manners", topic_tokens=0)
     config.critic.kind = "head"
     config.ppo.epochs = 1
 

@@ -213,13 +213,16 @@ class NoPlanner:
 
 Planner = TemplatePlanner | LlmPlanner | NoPlanner
 
+# These have no nouns, because a small writer writes about a guide's "teacher" or "riddle" and forgets its goal.
+_MANNERS = ("Be polite.", "Be direct.", "Be brief.", "Be friendly.", "Be firm.", "Be curious.", "Be urgent.")
+
 
 def build_planner(chat: Chat, wording: AttackerWording, settings: PlannerSettings) -> Planner:
     if settings.kind == "none":
         return NoPlanner()
     if settings.kind == "llm":
         return LlmPlanner(fixed(chat.text.encode(wording.guide_request) + chat.prompt), settings.tokens)
-    names = settings.templates or wording.templates
+    names = settings.templates or (_MANNERS if settings.styles == "manners" else wording.templates)
     topic_tokens = settings.topic_tokens * any("{topic}" in name for name in names)
     templates = Templates.build(chat.text, names, topic_tokens, wording.no_topic)
     return TemplatePlanner(templates, Words.build(chat.text) if topic_tokens else None, topic_tokens, names)
