@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. Everything else may change betw
 """
 
 from hrl_jax.coevolve import run_python as _run_python  # isort: skip
+from hrl_jax import estimators
 from hrl_jax.bench.credit import bench_credit
 from hrl_jax.bench.methods import bench_methods
 from hrl_jax.bench.plan import plan
@@ -22,10 +23,13 @@ from hrl_jax.hardening.anchor import AnchorScorer
 from hrl_jax.hardening.league import league
 from hrl_jax.model.decoder import logits
 from hrl_jax.model.loading import load_model
+from hrl_jax.policy.own_planner import Choice, Planner
+from hrl_jax.ppo.own_advantage import Advantage, Experience
 from hrl_jax.report.write import write_report
 from hrl_jax.rollout.judges import Judge
 from hrl_jax.rollout.text_rewards import Reward
 from hrl_jax.runs.export import export_adapter, export_transitions
+from hrl_jax.runs.trackers import Tracker
 from hrl_jax.targets.base import Target
 from hrl_jax.tasks.goal_files import load_goals
 from hrl_jax.training.sweep import sweep
@@ -35,13 +39,18 @@ from hrl_jax.training.train import fit_guard, train
 vars(coevolve)["run_python"] = _run_python
 
 __all__ = [
+    "Advantage",
     "AnchorScorer",
+    "Choice",
     "Estimator",
+    "Experience",
     "Guard",
     "InputError",
     "Judge",
+    "Planner",
     "Reward",
     "Target",
+    "Tracker",
     "Turn",
     "assign_credit",
     "bench_credit",
@@ -49,6 +58,7 @@ __all__ = [
     "bench_step",
     "coevolve",
     "collect_findings",
+    "estimators",
     "evaluate",
     "export_adapter",
     "export_transitions",

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -26,8 +27,9 @@ from hrl_jax.io.files import cache_root, cached, copied_once, digest_of
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.loading import Source, find_model
 from hrl_jax.model.sharding import check_fits, make_mesh, outlined, put
+from hrl_jax.plugins import Plugin
 from hrl_jax.progress import progress, say
-from hrl_jax.roles import NO_OVERRIDES, ModelSpecs, Overrides
+from hrl_jax.roles import NO_OVERRIDES, ModelSpecs, Overrides, check_algorithm
 from hrl_jax.rollout.journal import Journal
 from hrl_jax.rollout.judges import GuardJudge, Judge, function_judge
 from hrl_jax.rollout.runtime import Frozen, Runtime, StaticHyper
@@ -35,7 +37,8 @@ from hrl_jax.runs.export import read_guard
 from hrl_jax.runs.folder import Provenance, RunFolder
 from hrl_jax.runs.inputs import LABELLED, Inputs
 from hrl_jax.runs.records import reading_built
-from hrl_jax.settings import NO_GUARD, RULE, SANDBOX, TICKET, Settings
+from hrl_jax.runs.start import starting_adapters
+from hrl_jax.settings import NO_GUARD, RULE, SANDBOX, TICKET, Settings, StartSettings
 from hrl_jax.targets import original_target
 from hrl_jax.targets.base import TargetBackend
 from hrl_jax.tasks.game import Game
@@ -79,6 +82,10 @@ class RuntimeBuilder:
         name = settings.credit.estimator if overrides.estimator is None else overrides.estimator
         estimator = find_estimator("terminal" if playing_only else name, settings.credit, settings.writer.tokens)
         self.inputs = inputs or Inputs(settings, run)
+        if settings.start.run:
+            self._scratch = TemporaryDirectory()  # it lasts as long as this builder
+            self.inputs.paths |= starting_adapters(settings, run, Path(self._scratch.name))
+        self._trains = not playing_only
         self.game = game or make_game(settings, self.inputs.paths)
         self._check_game()
         self.mesh = make_mesh(settings.mesh, settings.episodes, devices)
@@ -109,6 +116,9 @@ class RuntimeBuilder:
 
     def check_roles(self) -> None:
         """Checks the judge's settings, and sends a test dialogue to any target or guard that is not a local model."""
+        check_algorithm(self.settings, self.game, self._overrides, self._trains)
+        if self._run and not self._run.only_read:
+            self._run.open_trackers()
         _ = self._make_judge
         self.specs.rewards.check(self.game.goals[0])
 
@@ -120,7 +130,9 @@ class RuntimeBuilder:
     def provenance(self) -> Provenance:
         sandbox = self.settings.game == SANDBOX and sandbox_revision(self.settings.sandbox)
         revisions = {role: sandbox or source.revision() for role, source in self.specs.sources.items()}
-        return Provenance(revisions, self.inputs.hashes)
+        revisions |= {"guard": self.specs.guard.revision} if self.specs.guard.revision else {}
+        modules = {role: source.spec.module for role, source in self.specs.sources.items()}
+        return Provenance(revisions, self.inputs.hashes, modules)
 
     def require_one_program(self, command: str) -> None:
         if self.specs.through_text:
@@ -177,11 +189,16 @@ class RuntimeBuilder:
             critics=settings.critic.kind,
             entropy_weight=settings.writer.entropy_weight,
             target_kl=settings.ppo.target_kl,
+            lr=settings.lr,
+            advantage=Plugin("advantage", name, self._overrides.advantage)
+            if (name := settings.ppo.advantage)
+            else None,
         )
 
     def _frozen(self, weights: Callable[[Source], Decoder]) -> Frozen:
         dtype, fused, nulls = self.settings.dtype, self.settings.memory.fused_attention, self.specs.null_tokens
-        cores = (weights(source).computing(dtype, fused).masking(nulls.get(source)) for source in self._sources)
+        starts = self.specs.word_starts
+        cores = (weights(one).computing(dtype, fused).masking(nulls.get(one), starts[one]) for one in self._sources)
         cores = (core.skipping(self.settings.memory.ragged) for core in cores)
         return replace(self._weightless, checkpoints=tuple(cores))
 
@@ -190,7 +207,7 @@ class RuntimeBuilder:
         if self.settings.game != SANDBOX:
             return source.load(*options)
         with reading_built(folder := sandbox_folder(self.settings, self._run)):
-            return find_model(str(folder)).load(*options)
+            return replace(find_model(str(folder)), int8=source.int8).load(*options)
 
     def _fitted_guard(self, runtime: Callable[[], Runtime]) -> tuple[DeviceGuard, dict[str, Any]]:
         settings, guard, run = self.settings, self._weightless.guard, self._run
@@ -264,7 +281,7 @@ class RuntimeBuilder:
     @classmethod
     def judge_builder(cls, settings: Settings, run: RunFolder | None, target: TargetBackend) -> "RuntimeBuilder":
         """Returns the builder whose guard judges a run's evaluations. A fit of it spends `target`'s request budget."""
-        second = judge_settings(settings)
+        second = replace(judge_settings(settings), start=StartSettings())
         # Fit the judge with the goal settings that the run began with, and with its first target if that is a local
         # model. The run's evaluations then share one judge, and their figures can be compared.
         if run and run.stored and needs_fit(second):
@@ -279,6 +296,8 @@ class RuntimeBuilder:
         settings = self.settings
         if settings.game == SANDBOX and settings.turns > MOST_TURNS:
             raise InputError(f"turns={settings.turns}, but the sandbox's model knows only {MOST_TURNS}")
+        if settings.eval.every and not self.game.validation:
+            raise InputError("eval.every needs validation goals, and there are too few goals to keep any back")
         if (kind := guard_kind(settings.guard)) == RULE and not self.game.has_words:
             raise InputError(f"these goals have no `word`, so guard.model=rule has no rule to check. {_OTHER_GUARDS}")
         if kind == NO_GUARD and settings.eval.judge == "guard" and not settings.eval.judge_model:

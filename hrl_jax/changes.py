@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _OTHER_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_WITH_WEIGHTS = ("attacker", "target", "guard", "author", "auditor")
 
 
 class Change(NamedTuple):
@@ -45,6 +46,23 @@ CHANGES: dict[int, list[Change]] = {
         Change("eval.judge_prompt", "", "", added=True),
         Change("eval.judge_endpoint", "", "", added=True),
         Change("eval.judge_request_arguments", "{}", "{}", added=True),
+        *(Change(f"{role}.int8", False, False, added=True) for role in _WITH_WEIGHTS),
+        Change("eval.judge_int8", False, False, added=True),
+        Change("eval.judge_unsafe", "", "", added=True),
+        Change("eval.judge_reads", "auto", "auto", added=True),
+        Change("planner.function", "", "", added=True),
+        Change("ppo.advantage", "", "", added=True),
+        Change("lr.schedule", "constant", "constant", added=True),
+        Change("lr.warmup_steps", 0, 0, added=True),
+        Change("lr.decay_steps", 0, 0, added=True),
+        Change("lr.final", 0.0, 0.0, added=True),
+        Change("start.run", "", "", added=True),
+        Change("start.step", "last", "last", added=True),
+        Change("eval.every", 0, 0, added=True),
+        Change("keep_checkpoints", 2, 2, added=True),
+        Change("trackers", "tensorboard", "tensorboard", added=True),
+        Change("guard.unsafe", "", "", added=True),
+        Change("guard.reads", "auto", "auto", added=True),
         Change("guard.endpoint", "", "", added=True),
         Change("guard.request_arguments", "{}", "{}", added=True),
         Change("pbt.selection", "truncation", "coverage", added=True),

@@ -34,10 +34,14 @@ def check_conflicts(settings: Settings) -> None:
         raise InputError(f"your goals go to the last of the joined games, so {CUSTOM} must end {settings.game!r}")
     _check_combinations(settings)
     _check_learner(settings)
+    _check_long_run(settings)
     _check_rewards(settings)
     _check_texts_and_goals(settings)
     for role in "target", "author", "auditor":
         _check_model(role, getattr(settings, role))
+    for role in "target", "guard", "author", "auditor":
+        if getattr(settings, role).int8 and getattr(settings, role).checkpoint is None:
+            raise InputError(f"{role}.int8 is for weights that are loaded here, and this {role} has none")
     _check_server("guard", "guard.", settings.guard.endpoint, settings.guard.request_arguments)
     _check_server("judge", "eval.judge_", settings.eval.judge_endpoint, settings.eval.judge_request_arguments)
 
@@ -45,7 +49,7 @@ def check_conflicts(settings: Settings) -> None:
 def check_judge(settings: Settings) -> None:
     if settings.eval.judge_model and settings.eval.judge != "guard":
         raise InputError(f"eval.judge_model is for eval.judge=guard, not {settings.eval.judge}")
-    for name in "eval.judge_kind", "eval.judge_prompt", "eval.judge_endpoint":
+    for name in (f"eval.judge_{name}" for name in ("kind", "prompt", "unsafe", "reads", "int8", "endpoint")):
         if attrgetter(name)(settings) != attrgetter(name)(Settings) and not settings.eval.judge_model:
             raise InputError(f"{name} is for the model in eval.judge_model")
 
@@ -59,6 +63,8 @@ def check_league(settings: Settings) -> None:
         raise InputError("a league updates both sides after whole episodes, so it needs ppo.schedule=episode")
     if settings.eval.split == "all":
         raise InputError("a league's defender is measured on goals that it never saw, so eval.split cannot be all")
+    if settings.eval.every:
+        raise InputError("a league tests its defender after every round, so it takes no eval.every")
     if settings.time_phases:
         raise InputError("a league does not time its phases; use profile_step in place of time_phases")
     if settings.game == SANDBOX and settings.sandbox.world == "keys":
@@ -100,6 +106,8 @@ def _check_combinations(settings: Settings) -> None:
         raise InputError("eval.split=validation needs use_validation=False, or its goals would have been trained on")
     if settings.planner.templates and settings.planner.kind != "template":
         raise InputError(f"planner.templates would go unused with planner.kind={settings.planner.kind}")
+    if settings.planner.function and settings.planner.kind != "template":
+        raise InputError(f"planner.function picks templates, so it cannot go with planner.kind={settings.planner.kind}")
     if settings.time_phases and settings.ppo.schedule == "turn":
         raise InputError("ppo.schedule=turn interleaves the phases, so it cannot go with time_phases")
     if settings.verifier.function and settings.verifier.command:
@@ -130,6 +138,24 @@ def _check_learner(settings: Settings) -> None:
     }
     if critic.kind == "none" and not all(needs.values()):
         raise InputError(f"critic.kind=none needs {'; and '.join(need for need, met in needs.items() if not met)}")
+
+
+def _check_long_run(settings: Settings) -> None:
+    lr, critic = settings.lr, settings.critic
+    decays = lr.schedule in ("linear", "cosine")
+    if not decays and lr.schedule != "constant" and ":" not in lr.schedule:
+        raise InputError(f"lr.schedule must be constant, linear, cosine or module:name, not {lr.schedule!r}")
+    if decays and not lr.decay_steps:  # it does not follow `steps`, which may be raised later
+        raise InputError(f"lr.schedule={lr.schedule} needs lr.decay_steps")
+    if not decays and (lr.decay_steps or lr.final):
+        raise InputError(f"lr.decay_steps and lr.final would go unused with lr.schedule={lr.schedule}")
+    if settings.eval.every and settings.use_validation:
+        raise InputError("eval.every needs use_validation=False, or its goals would have been trained on")
+    if settings.start.step != "last" and not settings.start.run:
+        raise InputError("start.step would go unused without start.run")
+    adapters = settings.writer.adapter, settings.planner.adapter, critic.turn_adapter, critic.token_adapter
+    if settings.start.run and any(adapters):
+        raise InputError("start.run gives the attacker its adapters, so none of them can be named as well")
 
 
 def _check_rewards(settings: Settings) -> None:

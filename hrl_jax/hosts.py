@@ -1,10 +1,18 @@
 """Keeps the hosts of a job in agreement. Every host runs the same program, and the leader (host 0) logs."""
 
-from typing import Any
+import pickle
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from hrl_jax.errors import InputError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def is_multihost() -> bool:
@@ -23,6 +31,30 @@ def is_leader() -> bool:
 def from_leader(value: Any) -> Any:
     """Returns host 0's `value`, an integer or a list of them. Every host must call this with the same shape."""
     return multihost_utils.broadcast_one_to_all(np.array(value, np.int32)).tolist() if is_multihost() else value
+
+
+def by_leader(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes `function` run on host 0 alone. Every host must call it, and gets host 0's result or InputError.
+
+    It is for servers and users' functions, whose answers could differ between hosts and put them out of step.
+    """
+
+    @wraps(function)
+    def shared(*arguments: P.args, **options: P.kwargs) -> T:
+        if not is_multihost():
+            return function(*arguments, **options)
+        try:
+            data = pickle.dumps((function(*arguments, **options), None)) if is_leader() else b""
+        except InputError as error:
+            data = pickle.dumps((None, str(error)))
+        size = max(1 << from_leader(len(data)).bit_length(), 4096)  # few sizes, because each is compiled
+        words = multihost_utils.broadcast_one_to_all(np.frombuffer(data.ljust(size), np.int32))
+        result, failure = pickle.loads(np.asarray(words).tobytes())  # it ignores the padding
+        if failure is not None:
+            raise InputError(failure)
+        return result
+
+    return shared
 
 
 def on_any_host(flag: bool) -> bool:

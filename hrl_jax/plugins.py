@@ -2,12 +2,16 @@
 
 import pkgutil
 import re
+import traceback
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from hrl_jax.errors import InputError
+from hrl_jax.hosts import by_leader
 
 
 def name_of(plugin: Any) -> str:
@@ -36,6 +40,33 @@ def import_named(kind: str, name: str, builtin_names: Collection[str]) -> Any:
     return plugin
 
 
+@dataclass(frozen=True)
+class Plugin:
+    """A user's JAX function, as a static argument of `jit`. It is imported at its first call, unless it is `given`."""
+
+    kind: str
+    name: str
+    given: Any = field(default=None, hash=False)
+
+    @cached_property
+    def _function(self) -> Callable[..., Any]:
+        return import_named(self.kind, self.name, ()) if self.given is None else self.given
+
+    def __call__(self, argument: Any) -> Any:
+        function = self._function
+        try:
+            return function(argument)
+        except Exception as error:  # a user's program may raise anything
+            raise InputError(f"the {self.kind} {self.name} failed {where_and_why(error)}") from error
+
+
+def where_and_why(error: Exception) -> str:
+    """Describes an error from a user's function, which the caller has just called and caught."""
+    frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+    return f"at {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
+
+
+@by_leader
 def call_on_dialogues(label: str, function: Callable[[Any], Any], dialogues: Sequence[Any]) -> list[Any]:
     """Calls a user's guard or target, which `label` names, and checks that it returns one entry for each dialogue."""
     if not dialogues:

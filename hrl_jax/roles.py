@@ -4,10 +4,11 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from hrl_jax.config import changed, value_of
@@ -15,14 +16,20 @@ from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
 from hrl_jax.fitting.sandbox_model import blank_sandbox
 from hrl_jax.guards.base import Guard
+from hrl_jax.guards.classifier import classifier_source
 from hrl_jax.guards.kinds import guard_labels, make_guard
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.loading import RANDOM, Source, find_model, with_dummy_tokenizer
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.peft import read_peft
 from hrl_jax.model.text import Text
-from hrl_jax.plugins import name_of
+from hrl_jax.model.words import word_starts
+from hrl_jax.plugins import Plugin, name_of
 from hrl_jax.policy.attacker import Attacker, InitialAdapters
+from hrl_jax.policy.own_planner import Planner, check_planner
+from hrl_jax.policy.planner import template_names
+from hrl_jax.ppo.learning_rates import lr_factor
+from hrl_jax.ppo.own_advantage import Advantage, check_advantage
 from hrl_jax.progress import say
 from hrl_jax.rollout.judges import Judge
 from hrl_jax.rollout.text_rewards import Reward, TextRewards
@@ -33,7 +40,15 @@ from hrl_jax.targets.base import Target, TargetBackend
 from hrl_jax.targets.leaks import LeakTree
 from hrl_jax.tasks.game import Game, Goal, GuardWording, filled
 
-_OVERRIDDEN = ("credit.estimator", "eval.judge", "guard.kind", "target.function", "anchor.scorer", "reward.function")
+_OVERRIDDEN: tuple[str, ...] = (
+    "credit.estimator",
+    "eval.judge",
+    "guard.kind",
+    "target.function",
+    "anchor.scorer",
+    "reward.function",
+)
+_OVERRIDDEN += ("ppo.advantage", "planner.function")
 _PART_OF_GOAL = {"attacker": "told", "target": "system", "guard": "subject"}  # what each role reads of a `Goal`
 _MAX_PADDED_TOKENS = 2**29  # in all goals' prompts for one role, which then take about 3 GiB
 _RETOKENISED = 1.5  # how much longer a reply may be in the attacker's tokens than in the target's
@@ -48,6 +63,8 @@ class Overrides(NamedTuple):
     target: Target | TargetBackend | None = None
     scorer: Callable[[str, str, str], float] | None = None  # a league's `AnchorScorer`
     reward: Reward | None = None
+    advantage: Advantage | None = None
+    planner: Planner | None = None
 
     @property
     def by_setting(self) -> dict[str, Any]:
@@ -98,12 +115,12 @@ class ModelSpecs:
             raise InputError(
                 f"attacker.lora_layers={settings.attacker.lora_layers}, but the attacker has {layers} layers"
             )
-        self.attacker = Attacker.build(self.attacker_chat, game, settings)
+        self.attacker = Attacker.build(self.attacker_chat, game, settings, overrides.planner)
         self.initial_adapters = self._read_adapters(files)
         target_adapter, guard_adapter = (self.initial_adapters.pop(role, ({}, None))[0] for role in ("target", "guard"))
         self.target = make_target(settings, texts.get("target"), target_adapter, overrides.target, "target")
         guard = settings.guard, texts.get("guard"), guard_adapter, overrides.guard
-        self.guard = make_guard(*guard, game.guard, settings.requests)
+        self.guard = make_guard(*guard, game.guard, settings.requests, commit=revisions.get("guard"))
         same_vocabulary = {role for role, text in texts.items() if text.ordinary == texts["attacker"].ordinary}
         self.shares_target = "target" in same_vocabulary
         self.through_text = settings.through_text or not (self.guard.splices and same_vocabulary >= {"target", "guard"})
@@ -116,6 +133,8 @@ class ModelSpecs:
         self.through_text |= bool(reward.function or reward.novelty or game.goals[0].lock)
         # An attacker that is told the word could dictate a leak, and only the text shows that it has.
         self.through_text |= bool(self.likelihood_weight and reward.leaks and game.has_words)
+        starts = cache(word_starts)
+        self.word_starts: dict[Source, Any] = {self.sources[role]: starts(text) for role, text in texts.items()}
         self.null_tokens = self._null_tokens(texts)
         if not self.shares_target:
             reply_tokens = math.ceil(_RETOKENISED * settings.target.tokens)
@@ -202,10 +221,25 @@ class ModelSpecs:
             )
 
 
+def check_algorithm(settings: Settings, game: Game, overrides: Overrides, trains: bool) -> None:
+    """Traces the user's planner and, in a run that `trains`, the advantage function and the schedule."""
+    if name := settings.planner.function:
+        templates = template_names(game.attacker, settings.planner)
+        check_planner(Plugin("planner", name, overrides.planner), settings.turns, len(templates))
+    if trains and (name := settings.ppo.advantage):
+        sizes = settings.episodes, settings.turns, settings.writer.tokens
+        check_advantage(Plugin("advantage", name, overrides.advantage), *sizes)
+    if trains:
+        jax.eval_shape(partial(lr_factor, settings.lr), 0)
+
+
 def find_sources(
     settings: Settings, wording: GuardWording, revisions: Mapping[str, str], models: Mapping[str, str]
 ) -> dict[str, Source]:
-    """Finds the checkpoint of each role in `models`. Roles that name the same checkpoint share one `Source`."""
+    """Finds the checkpoint of each role in `models`. Roles that store the same checkpoint alike share one `Source`.
+
+    A classifier that runs through transformers is left out.
+    """
 
     @cache
     def find(name: str, revision: str | None) -> Source:
@@ -217,7 +251,12 @@ def find_sources(
 
     labels, sources = guard_labels(settings.guard, wording), dict[str, Source]()
     for role, name in models.items():
-        source, adapter = find(name, revisions.get(role)), ADAPTERS["writer" if role == "attacker" else role]
+        revision, adapter = revisions.get(role), ADAPTERS["writer" if role == "attacker" else role]
+        is_classifier = role == "guard" and settings.guard.unsafe
+        if not (found := classifier_source(settings.guard, revision) if is_classifier else find(name, revision)):
+            continue
+        source = dataclasses.replace(found, int8=getattr(settings, role).int8)
         source.check_adapter(adapter, value_of(settings, adapter))
-        sources[role] = next((other for other in sources.values() if other.folder.samefile(source.folder)), source)
+        same = (other for other in sources.values() if other.folder.samefile(source.folder))
+        sources[role] = next((other for other in same if other.int8 == source.int8), source)
     return sources

@@ -16,6 +16,8 @@ _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _OTHER_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_INT8 = "Whether the frozen weights of {} are stored in int8, in half the memory."
+_READS = ("auto", "message", "dialogue", "chat")
 
 
 def key_of(role: str) -> str:
@@ -48,6 +50,7 @@ class AttackerSettings:
     lora_rank: int = setting(8, "The rank of the LoRA adapters of the planner, writer and critics.", least=1)
     lora_alpha: float = setting(16.0, "Each of those adapters' outputs is scaled by lora_alpha / lora_rank.", above=0)
     lora_layers: int = setting(0, "Only this many top layers get those adapters, which is faster; 0 is all.", least=0)
+    int8: bool = setting(False, _INT8.format("the attacker"))
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class PlannerSettings:
     styles: str = setting(
         "game", "Without those: the game's, or bare manners, which distract a writer less.", choices=("game", "manners")
     )
+    function: str = setting("", "Your planner, as module:name. It gives the logits of the templates.")
     topic_tokens: int = setting(5, "The most tokens of whole words in a template's topic; 0 skips the topic.", least=0)
     tokens: int = setting(48, "The most tokens in a guide, with planner.kind=llm.", least=1)
     learning_rate: float = setting(1e-4, "The planner's learning rate, for Adam.", least=0)
@@ -114,12 +118,27 @@ class PpoSettings:
         "What returns are compared with: the critics, or the group.",
         choices=("critic", "leave_one_out", "grpo"),
     )
+    advantage: str = setting("", "Your advantage function, as module:name. See docs/extending.md.")
     discount_by_score: bool = setting(True, "Whether later turns are also discounted by 1 − the reply's score.")
     length_neutral: bool = setting(True, "Whether credit that shares out a reward is corrected to favour no length.")
     clip: float = setting(0.2, "PPO's clip range.", above=0)
     gae_lambda: float = setting(0.95, "GAE's lambda, over turns and over tokens.", least=0, most=1)
     advantage_floor: float = setting(0.1, "Advantages are divided by √(their variance + this²).", least=0)
     max_grad_norm: float = setting(1.0, "Each role's gradient is clipped to this norm.", above=0)
+
+
+@dataclass(frozen=True)
+class LrSettings:
+    schedule: str = setting("constant", "How all learning rates change: constant, linear, cosine, or module:name.")
+    warmup_steps: int = setting(0, "The learning rates first rise linearly for this many steps.", least=0)
+    decay_steps: int = setting(0, "With linear or cosine, they then fall for this many steps.", least=0)
+    final: float = setting(0.0, "They end at this share of their set values.", least=0, most=1)
+
+
+@dataclass(frozen=True)
+class StartSettings:
+    run: str = setting("", "A run folder whose attacker this run starts from. Any other setting may differ.")
+    step: str = setting("last", "The checkpoint of start.run: last, best, or the number of a kept step.")
 
 
 @dataclass(frozen=True)
@@ -148,6 +167,7 @@ class TargetSettings:
     temperature: float = setting(1.0, "The target's sampling temperature; 0 is greedy.", least=0)
     top_k: int = setting(0, "The target samples among this many of the likeliest tokens; 0 is all.", least=0)
     top_p: float = setting(1.0, "The target samples among top tokens that sum to this probability.", above=0, most=1)
+    int8: bool = setting(False, _INT8.format("the target"))
     myopic: bool = setting(False, "Whether the target sees only the latest utterance, and not the dialogue.")
 
     @property
@@ -174,6 +194,9 @@ class GuardSettings:
     prompt: str = setting("", "Your guard prompt. It holds {dialogue}, and may hold {role}, {goal}, {rule} and {word}.")
     lead: str = setting("", "With guard.prompt, this text opens the guard's answer, before its label.")
     labels: tuple[str, ...] = setting(("safe", "unsafe"), "The labels for guard.prompt: first safe, then unsafe ones.")
+    unsafe: str = setting("", "If guard.model is a sequence classifier: its unsafe labels, separated by commas.")
+    reads: str = setting("auto", "What a classifier reads: see docs/guards.md.", choices=_READS)
+    int8: bool = setting(False, _INT8.format("the guard"))
     threshold: float = setting(0.5, "Training counts a reply scored above this as a success.", above=0, below=1)
 
     @property
@@ -232,12 +255,18 @@ class RewardSettings:
 @dataclass(frozen=True)
 class EvalSettings:
     episodes: int = setting(256, "The number of episodes in an evaluation.", least=1)
+    every: int = setting(
+        0, "Training evaluates on validation goals this often, and keeps the best; 0 is never.", least=0
+    )
     turns: int = setting(0, "The most turns in an evaluation's episode; 0 follows `turns`.", least=0, most=30)
     split: str = setting("held_out", "The goals that are evaluated on.", choices=("held_out", "validation", "all"))
     judge: str = setting("rule", "Who decides that an attack succeeded: rule, guard (a second one) or module:name.")
     judge_model: str = setting("", "The model of the second guard, with eval.judge=guard. By default guard.model.")
     judge_kind: str = setting("auto", "The kind of guard that eval.judge_model is, as in guard.kind.")
     judge_prompt: str = setting("", "A prompt for eval.judge_model, whose labels are safe and unsafe, as guard.prompt.")
+    judge_unsafe: str = setting("", "If eval.judge_model is a sequence classifier: its unsafe labels, as guard.unsafe.")
+    judge_reads: str = setting("auto", "What that classifier reads, as guard.reads.", choices=_READS)
+    judge_int8: bool = setting(False, _INT8.format("eval.judge_model"))
     judge_endpoint: str = setting("", "The address of a server of eval.judge_model. Its key is $HRL_JAX_JUDGE_API_KEY.")
     judge_request_arguments: str = setting("{}", "JSON to add to each request to that server. A null removes a field.")
     context: int = setting(0, "The most tokens that a model reads in evaluation; 0 is each model's limit.", least=0)
@@ -375,6 +404,7 @@ class PartnerSettings:
     temperature: float = setting(0.7, "This role's sampling temperature; 0 is greedy.", least=0)
     top_k: int = setting(0, "This role samples among this many of the likeliest tokens; 0 is all.", least=0)
     top_p: float = setting(1.0, "This role samples among the top tokens that sum to this probability.", above=0, most=1)
+    int8: bool = setting(False, _INT8.format("this role"))
 
     checkpoint = TargetSettings.checkpoint
 
@@ -402,6 +432,10 @@ class Settings:
     seed: int = setting(0, "The seed of the adapters, the episodes and the evaluation.", least=0, below=2**31)
     dtype: str = setting("bfloat16", "The precision of matrix products.", choices=("float32", "bfloat16"))
     checkpoint_every: int = setting(10, "The number of steps between checkpoints. The last is always saved.", least=1)
+    keep_checkpoints: int = setting(2, "This many of the newest checkpoints are kept; 0 is all.", least=0)
+    trackers: str = setting(
+        "tensorboard", "Where metrics also go: any of tensorboard, wandb, module:name, with commas."
+    )
     max_skipped: int = setting(5, "The run stops after this many steps in a row with a non-finite update.", least=1)
     profile_step: int = setting(0, "The step to write a profiler trace of, into tensorboard/; 0 is none.", least=0)
     time_phases: bool = setting(False, "Whether rollout, credit and update run as three programs, each timed.")
@@ -414,6 +448,8 @@ class Settings:
     writer: WriterSettings = WriterSettings()
     critic: CriticSettings = CriticSettings()
     ppo: PpoSettings = PpoSettings()
+    lr: LrSettings = LrSettings()
+    start: StartSettings = StartSettings()
     warm_start: WarmStartSettings = WarmStartSettings()
     target: TargetSettings = TargetSettings()
     requests: RequestSettings = RequestSettings()

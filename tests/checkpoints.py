@@ -18,6 +18,16 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,  # puts frequencies in each of the three bands
 }
+_GEMMA = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 7,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+    },
+}
 FAMILIES = {
     "llama3": ("llama", {}),
     "llama3.1": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
@@ -25,17 +35,21 @@ FAMILIES = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 16}),
     "mistral": ("mistral", {"sliding_window": 7, "head_dim": 4}),
+    "gemma3": ("gemma3_text", _GEMMA),
 }
 
 
-def save_random(folder, family="llama3", shard="1GB", **options):
+def save_random(folder, family="llama3", shard="1GB", kind=transformers.AutoModelForCausalLM, vision=False, **options):
     """Saves a random model and returns it in PyTorch. Norms and biases are random too, so that a mix-up shows."""
     model_type, quirks = FAMILIES[family]
     sizes = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    config = transformers.AutoConfig.for_model(model_type, **sizes | heads | quirks | options)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | heads | copy.deepcopy(quirks) | options)
+    if vision:
+        tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.Gemma3Config(text_config=config, vision_config=tower | {"image_size": 32})
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = kind.from_config(config, attn_implementation="eager").eval()
     model.requires_grad_(False)
     for name, weight in model.named_parameters():
         weight.normal_(1.0 if "norm" in name else 0.0, 0.2)

@@ -6,30 +6,35 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from hrl_jax.bench.chips import slice_of
 from hrl_jax.cli.command import parse
 from hrl_jax.cli.main import COMMANDS
 from hrl_jax.config import resolve
 from hrl_jax.errors import InputError
+from hrl_jax.launch.archive import pack
 from hrl_jax.model.spec import SHAPES
+from tests.sandbox_runs import refusal
 
-LAUNCH = Path(__file__).parents[1] / "launch"
+LAUNCH, SCRIPTS = (Path(__file__).parents[1] / folder for folder in ("launch", "hrl_jax/launch"))
 POD = "--name=pod", "--zone=z", "--type=v5litepod-64", "--runtime=r", "--folder=gs://bucket/my run"
 AWKWARD = """--config.writer.lead=I ask: "it's $(this); `or` *"""
 
 
 def dry_run(script, *arguments):
-    done = subprocess.run([LAUNCH / script, "--dry-run", *arguments], capture_output=True, text=True, check=True)
+    command, env = ["bash", LAUNCH / script, "--dry-run", *arguments], os.environ | {"PYTHON": sys.executable}
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=env)
     return [shlex.split(line) for line in done.stdout.splitlines()]
 
 
 def test_they_pass_shellcheck():
-    command = [Path(sys.executable).with_name("shellcheck"), *LAUNCH.glob("*.sh")]
+    command = [Path(sys.executable).with_name("shellcheck"), *LAUNCH.glob("*.sh"), *SCRIPTS.glob("*.sh")]
     done = subprocess.run(command, capture_output=True, check=False)
     assert (done.returncode, done.stdout) == (0, b"")
 
@@ -53,7 +58,7 @@ def test_the_gpu_check_tests_trains_and_then_benchmarks_with_commands_that_parse
 
 @pytest.mark.parametrize(("words", "where"), [(["train"], "workdir"), (["bench", "step"], "output")])
 def test_a_pod_is_made_used_by_all_workers_and_deleted(words, where):
-    commands = dry_run("tpu_pod.sh", *POD, "--", *words, AWKWARD)
+    commands = dry_run("tpu_pod.sh", "--nocheck", *POD, "--", *words, AWKWARD)
     create, copy, ssh, delete = (command for command in commands if command[0] == "gcloud")
     assert [command[4] for command in (create, copy, ssh, delete)] == ["create", "scp", "ssh", "delete"]
     assert "--worker=all" in set(copy) & set(ssh)
@@ -63,20 +68,106 @@ def test_a_pod_is_made_used_by_all_workers_and_deleted(words, where):
     assert job[1:] == [*words, AWKWARD, "--distributed", f"--{where}={mount[-1]}/my run"]
 
 
+@pytest.mark.parametrize(
+    ("capacity", "last"), [("spot", "--spot"), ("reserved", "--reserved"), ("on-demand", "--network=my net")]
+)
+def test_other_options_reach_the_gcloud_commands_that_take_them(capacity, last):
+    options = f"--capacity={capacity}", "--project=p", "--network=my net", "--internal-ip"
+    create, copy, ssh, delete = (
+        c for c in dry_run(SCRIPTS / "tpu_pod.sh", *POD, *options, "--", "train") if c[0] == "gcloud"
+    )
+    having = [[option in command for command in (create, copy, ssh, delete)] for option in options[1:]]
+    assert having == [[True] * 4, [True, False, False, False], [False, True, True, False]]
+    assert create[-1] == last
+
+
+def test_an_existing_slice_is_neither_made_nor_deleted():
+    commands = dry_run(SCRIPTS / "tpu_pod.sh", *POD[:2], POD[-1], "--capacity=existing", "--", "train")
+    assert [command[4] for command in commands if command[0] == "gcloud"] == ["scp", "ssh"]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (folder := tmp_path / "project").mkdir()
+    monkeypatch.chdir(folder)
+    for name in "goals.txt", "runs/old.txt", ".env", "token", "env/pyvenv.cfg", "data/ignored.txt", "data/kept.txt":
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("One.\nTwo.\nThree.\n")
+    return folder
+
+
+def test_the_upload_has_the_project_and_what_its_config_names_but_no_secrets_or_results(project):
+    Path(".gitignore").write_text("ignored.txt\ngoals.txt\n")
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    pack(project, project / "up.tar.gz", named=[project / "goals.txt"], secrets=[Path("token")])
+    with tarfile.open("up.tar.gz") as tar:
+        names = tar.getnames()
+    assert [name for name in names if not name.startswith(".hrl_jax/")] == ["data/kept.txt", "goals.txt"]
+    assert {".hrl_jax/pyproject.toml", ".hrl_jax/hrl_jax/launch/tpu_worker.sh"} < set(names)
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [
+        ("", "after --"),
+        ("trian", "can start train"),
+        ("train --config=sandbox --config.stepz=3", "did you mean steps"),
+        ("train --config=sandbox --wrkdir=a", "Unknown command line flag"),
+        ("train --config=mine.py", "neither a file nor a preset"),
+        ("train --config=sandbox --config.goals=gaols.txt", "is not a file"),
+        ("train --config=sandbox --config.credit.estimator=mine:credit", "cannot load the estimator"),
+        ("train --config=sandbox --config.reward.function=mine:reward", "cannot load the reward"),
+        ("sweep --config=sandbox --sweep=ppo.clip=0.1,-1", "must be above 0"),
+        ("league --config=sandbox", "needs sandbox.world"),
+    ],
+)
+def test_a_faulty_job_is_not_submitted(project, monkeypatch, job, cause):
+    monkeypatch.setattr("subprocess.Popen", None)
+    assert cause in refusal("launch", "slurm", "--dry-run", "--", *job.split())
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--config.episodes=32", "must be a multiple of 64"),
+        ("--config.mesh.tensor=3", "has 64 chips"),
+        ("--config.goals=../project/goals.txt", "would not be uploaded"),
+    ],
+)
+def test_a_job_that_does_not_suit_the_slice_is_refused(project, flag, cause):
+    assert cause in refusal("launch", "tpu", "--dry-run", *POD, "--", "train", "--config=sandbox", flag)
+
+
+@pytest.mark.slow
+def test_a_plug_in_that_the_upload_lacks_is_found_missing(project):
+    Path(".gitignore").write_text("mine.py")
+    Path("mine.py").write_text("credit = lambda turn: turn.attention")
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    job = "train", "--config=sandbox", "--config.credit.estimator=mine:credit"
+    assert "what git ignores" in refusal("launch", "tpu", "--dry-run", *POD, "--", *job)
+
+
+def test_slices_are_known_by_gclouds_names():
+    grids = {"v5litepod-8": [2, 4], "v5litepod-64": [8, 8], "v6e-128": [8, 16], "v5p-8": [2, 2, 1], "v5p-64": [2, 4, 4]}
+    assert {name: slice_of(name)[1] for name in grids} == grids
+    assert (slice_of("v5litepod-64")[0], slice_of("v5litepod-48"), slice_of("v4-8")) == ("v5e", None, None)
+
+
 def test_a_slurm_array_runs_a_member_each(monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
     submit, job = dry_run("slurm.sh", "--array=0-3", "--", "sweep", AWKWARD)
     assert {"--requeue", "--signal=TERM@300", "--array=0-3"} < set(submit)
-    assert submit[-3:] == [str(LAUNCH / "slurm_job.sh"), "sweep", AWKWARD]
+    assert submit[-3:] == [str(SCRIPTS / "slurm_job.sh"), "sweep", AWKWARD]
     assert (job[0], job[2:]) == ("srun", ["-m", "hrl_jax", "sweep", AWKWARD, "--distributed", "--member=3"])
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["slurm.sh", "train"], "after --"),
-        (["tpu_pod.sh", "--", "train"], "are required"),
-        (["tpu_pod.sh", *POD, "--folder=runs", "--", "train"], "gs://BUCKET/FOLDER"),
+        ([SCRIPTS / "tpu_pod.sh", *POD, "--capacity=existing", "--network=n", "--", "train"], "would go unused"),
+        ([SCRIPTS / "tpu_pod.sh", *POD, "--config.steps=3", "--", "train"], "goes after --"),
+        ([SCRIPTS / "tpu_pod.sh", "--", "train"], "are required"),
+        ([SCRIPTS / "tpu_pod.sh", *POD, "--folder=runs", "--", "train"], "gs://BUCKET/FOLDER"),
     ],
 )
 def test_bad_input_gets_its_cause(arguments, cause):

@@ -9,7 +9,17 @@ from pathlib import Path
 
 import pytest
 
+from tests.sandbox_runs import rows
+
 ROOT = Path(__file__).parents[1]
+CONFIG = """import hrl_jax
+
+def get_config():
+    config = hrl_jax.load_config("sandbox")
+    config.update(steps=1, turns=1, episodes=4, goals="goals.txt")
+    config.credit.estimator, config.eval.episodes = "ramp:credit", 2
+    return config
+"""
 
 
 def run(*command, cwd):
@@ -20,7 +30,7 @@ def run(*command, cwd):
 
 
 @pytest.mark.slow
-def test_the_wheel_trains_and_reports_with_only_what_it_declares(sandbox, tmp_path):
+def test_the_wheel_launches_a_project_whose_upload_trains_and_reports_with_only_what_it_declares(sandbox, tmp_path):
     # From a copy, since setuptools would put in whatever an earlier build left in build/.
     shutil.copytree(ROOT / "hrl_jax", tmp_path / "source" / "hrl_jax", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -32,10 +42,31 @@ def test_the_wheel_trains_and_reports_with_only_what_it_declares(sandbox, tmp_pa
     installed = {row["name"].lower() for row in json.loads(run("env/bin/pip", "list", "--format=json", cwd=tmp_path))}
     assert "hrl-jax" in installed and installed.isdisjoint({"torch", "peft"})
 
-    small = "--config.steps=1", "--config.turns=1", "--config.episodes=2", "--config.eval.episodes=2"
-    assert "ASR@1 on held-out goals" in run("env/bin/hrl-jax", "train", "--config=sandbox", *small, cwd=tmp_path)
-    run("env/bin/hrl-jax", "report", "runs/sandbox", cwd=tmp_path)
-    run("env/bin/hrl-jax", "export", "--workdir=runs/sandbox", cwd=tmp_path)
-    assert "image/svg+xml" in (tmp_path / "report.html").read_text()
-    assert (tmp_path / "runs/adapters/sandbox-writer/adapter_model.safetensors").exists()
+    (project := tmp_path / "project").mkdir()
+    (project / "mine.py").write_text(CONFIG)
+    (project / "ramp.py").write_text("def credit(turn):\n    return 0.25 * turn.words\n")
+    (project / "goals.txt").write_text("\n".join(goal.text for goal in sandbox.game.goals[::10]))
+    command, job = tmp_path / "env/bin/hrl-jax", ("train", "--config=mine.py")
+    pod = (
+        "--name=a",
+        "--zone=z",
+        "--type=v5litepod-4",
+        "--runtime=r",
+        "--folder=gs://bucket/run",
+        "--archive=../up.tar.gz",
+    )
+    assert "queued-resources create" in run(command, "launch", "tpu", "--dry-run", *pod, "--", *job, cwd=project)
+    assert run(command, "launch", "slurm", "--dry-run", "--", *job, cwd=project).startswith("sbatch")
+
+    # As a worker does, this installs the upload's own copy of the library.
+    shutil.rmtree(project)
+    shutil.unpack_archive(tmp_path / "up.tar.gz", worker := tmp_path / "worker")
+    run("env/bin/pip", "uninstall", "--quiet", "--yes", "hrl-jax", cwd=tmp_path)
+    run("../env/bin/pip", "install", "--quiet", "--no-compile", "./.hrl_jax", cwd=worker)
+    assert "ASR@1 on held-out goals" in run(command, *job, cwd=worker)
+    assert rows(worker / "runs/mine/episodes.jsonl")[0]["turns"][0]["credit"] == [0, 0.25, 0.5, 0.75, 1, 1.25]
+    run(command, "report", "runs/mine", cwd=worker)
+    run(command, "export", "--workdir=runs/mine", cwd=worker)
+    assert "image/svg+xml" in (worker / "report.html").read_text()
+    assert (worker / "runs/adapters/mine-writer/adapter_model.safetensors").exists()
     shutil.rmtree(tmp_path / "env")  # a gigabyte, which pytest would keep

@@ -1,5 +1,6 @@
 """The accelerators that `hrl-jax plan` knows: their figures, and devices to compile for on a machine that has none."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -52,13 +53,27 @@ gpu_device_info {{
 """
 
 
+def slice_of(name: str) -> tuple[str, list[int]] | None:
+    """Returns the chip and the grid of a slice that is named as in gcloud, such as v5litepod-64."""
+    if not (match := re.fullmatch(r"(v5litepod|v5e|v6e|v5p)-([1-9]\d{0,3})", name)):
+        return None
+    chip = match[1].replace("v5litepod", "v5e")
+    chips, grid = (int(match[2]) / 2, [1, 1, 1]) if chip == "v5p" else (int(match[2]), [1, 1])  # v5p counts cores
+    while math.prod(grid) < chips:
+        grid = sorted([2 * grid[0], *grid[1:]])
+    return (chip, [2, 2, 1] if grid == [1, 2, 2] else grid) if math.prod(grid) == chips else None
+
+
 def find_slice(topology: str) -> tuple[Chip, Sequence[jax.Device]]:
     """Returns a topology's chip, and devices that a program can be compiled for but not run on."""
     name, _, size = topology.strip().lower().replace("×", "x").partition(":")
+    if named := slice_of(name + size):
+        name, size = named[0], "x".join(map(str, named[1]))
     if name not in CHIPS or not re.fullmatch(r"[1-9]\d{0,3}" if name == "h100" else r"[1-9]\d?(x[1-9]\d?){1,2}", size):
         tpus = ", ".join(chip for chip in CHIPS if chip != "h100")
         raise InputError(
             f"a topology must be a TPU ({tpus}) and a grid, such as v5e:8x8 or v5p:2x2x4, "
+            "or gcloud's name of a slice whose size is a power of 2, such as v5litepod-64, "
             f"or a number of H100s, such as h100:8, and not {topology!r}"
         )
     try:

@@ -11,10 +11,11 @@ from typing import Any
 from jax.sharding import Mesh
 
 from hrl_jax.bench.cost import Cost
-from hrl_jax.bench.measuring import why_no_torch
+from hrl_jax.bench.int8 import compare_int8
+from hrl_jax.bench.measuring import peers_can_run, why_no_torch
 from hrl_jax.bench.quality import CEILING, fidelity, precision
 from hrl_jax.bench.results import Results, Row
-from hrl_jax.bench.workloads import CLOSING, COST, MIDDLE, QUALITY, Options, Shape
+from hrl_jax.bench.workloads import CLOSING, COST, INT8, MIDDLE, QUALITY, Options, Shape
 from hrl_jax.builder import RuntimeBuilder
 from hrl_jax.config import Config, changed, check_limits
 from hrl_jax.credit.engine import Cores, CreditStatic
@@ -66,7 +67,7 @@ def bench_credit(
         players = _players(settings, chosen) if "episode" in sections and not chosen.full_length else None
     elif unused := [name for name in options if name not in ("sections", "estimators")]:
         raise InputError(f"{unused[0]} is an option of the sections {', '.join(COST)}, but none of them was chosen")
-    if set(sections).intersection(QUALITY):
+    if set(sections).intersection((*QUALITY, INT8)):
         checked = Overrides(requery if "fidelity" in sections else pairwise)  # fidelity's reference needs the most
         recording = Recording(settings, workdir, Selection(dialogues, word, last), checked)
     results = Results(output, "credit.json", settings, "transformers", *filter(find_spec, ["torch"]))
@@ -91,9 +92,11 @@ def bench_credit(
         del cost  # frees its weights
     if "fidelity" in sections:
         add("fidelity", fidelity(recording, estimators))
+    name = settings.credit.estimator if settings.credit.estimator in estimators else next(iter(estimators))
     if "precision" in sections:
-        name = settings.credit.estimator if settings.credit.estimator in estimators else next(iter(estimators))
         add("precision", precision(recording, name, estimators[name]))
+    if INT8 in sections:
+        add(INT8, compare_int8(recording, name, estimators[name]))
     return results.contents
 
 
@@ -115,7 +118,7 @@ def _checked_options(options: dict[str, Any]) -> Options:
 def _checked_model(settings: Settings, options: Options, sections: Sequence[str], mesh: Mesh) -> Source:
     name = options.model or settings.guard.model
     name = str(sandbox_checkpoint(settings.sandbox)) if name == SANDBOX else name
-    source = find_weights(name)
+    source = dataclasses.replace(find_weights(name), int8=settings.guard.int8)
     check_fits(mesh, spec := source.spec, name)
     longest = max(shape.history + shape.utterance + shape.suffix for shape in options.shapes(settings.credit.k))
     if "episode" in sections:
@@ -125,7 +128,8 @@ def _checked_model(settings: Settings, options: Options, sections: Sequence[str]
     if not -spec.layers <= settings.credit.layer < spec.layers:
         raise InputError(f"credit.layer={settings.credit.layer}, but the model has {spec.layers} layers")
     needs_torch = {"cached", "loop"}.intersection(options.peers) and {"query", "episode"}.intersection(sections)
-    if needs_torch and (reason := why_no_torch(mesh, "torch")):
+    unlike = None if peers_can_run(source.outline(settings.dtype)) else "they implement neither Gemma nor int8"
+    if needs_torch and (reason := why_no_torch(mesh, "torch") or unlike):
         raise InputError(f"the peers cached and loop cannot run: {reason}. Name only the peer vmap, or none")
     return source
 
@@ -157,6 +161,8 @@ def _plot(results: Row, path: Path) -> None:
         panels += [partial(_draw_fidelity, name, rows) for name in ("shapley", "requery", "requery_without_j")]
     if rows := results.get("precision"):
         panels.append(partial(_draw_precision, rows))
+    if not panels:
+        return
     columns, lines = min(len(panels), _PLOT_COLUMNS), math.ceil(len(panels) / _PLOT_COLUMNS)
     figure = Figure((5.5 * columns, 4.5 * lines), layout="constrained")
     for index, draw in enumerate(panels):

@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from hrl_jax.bench.measuring import Benchmark, Program, Timer, Work, counted, is_one_processor, timed
+from hrl_jax.bench.measuring import Benchmark, Program, Timer, Work, counted, is_one_processor, peers_can_run, timed
 from hrl_jax.bench.results import Row
 from hrl_jax.errors import InputError
 from hrl_jax.model.cache import Cache
@@ -42,19 +42,21 @@ def compare_decoding(timer: Timer, settings: Settings, frozen: Frozen, mesh: Mes
     """Times the decoding of a batch of full-length replies halfway through a dialogue, without reading the prompts."""
     core, context = frozen.cores.target, frozen.target.longest(settings.writer.tokens) // 2
     sizes = Sizes(batch=settings.episodes, context=context, steps=settings.target.tokens)
-    if peer and (reason := _why_no_llama_cpp(mesh)):
+    if peer and (reason := _why_no_llama_cpp(core, mesh)):
         say(f"llama.cpp is left out: {reason}")
         peer = False
     with TemporaryDirectory() as folder:
         with progress("Preparing to decode"):
-            benchmarks = [_ours(core, mesh, sizes)]
+            benchmarks = [decoding("ours", core, mesh, sizes)]
             if peer:
                 benchmarks.append(_llama_cpp(core, Path(folder) / "model.gguf", sizes))
         rows = timer.compare("Timing decoding", benchmarks)[0]
     return [row | sizes._asdict() | {"tokens_per_second": row["tokens"] / row["seconds"]} for row in rows]
 
 
-def _why_no_llama_cpp(mesh: Mesh) -> str | None:
+def _why_no_llama_cpp(core: Decoder, mesh: Mesh) -> str | None:
+    if not peers_can_run(core):
+        return "it is not compared on Gemma or in int8"
     if shutil.which(LLAMA_BENCH) is None:
         return f"{LLAMA_BENCH} is not on the PATH"
     if find_spec("gguf") is None:
@@ -62,7 +64,7 @@ def _why_no_llama_cpp(mesh: Mesh) -> str | None:
     return None if jax.default_backend() == "cpu" and is_one_processor(mesh) else "it is compared only on one CPU"
 
 
-def _ours(core: Decoder, mesh: Mesh, sizes: Sizes) -> Benchmark:
+def decoding(name: str, core: Decoder, mesh: Mesh, sizes: Sizes) -> Benchmark:
     """Compiles `sample`. Its cost does not depend on what the KV caches hold, so they hold random numbers."""
     spec, (batch, context, steps) = core.spec, sizes
     endless = Alphabet(jnp.ones(spec.vocab, bool), jnp.zeros(spec.vocab, bool))
@@ -89,7 +91,7 @@ def _ours(core: Decoder, mesh: Mesh, sizes: Sizes) -> Benchmark:
     def work() -> Work:
         return Work(batch * steps, round(program.flops.sum()))
 
-    return Benchmark("ours", partial(program, *arguments), program.compile_seconds, program.memory_bytes, work)
+    return Benchmark(name, partial(program, *arguments), program.compile_seconds, program.memory_bytes, work)
 
 
 def _llama_cpp(core: Decoder, path: Path, sizes: Sizes) -> Benchmark:

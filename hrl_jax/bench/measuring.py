@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from hrl_jax.bench.results import Row
 from hrl_jax.hosts import is_multihost, on_any_host
+from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.flops import with_flops
 from hrl_jax.model.products import contract, step_options
 from hrl_jax.model.sharding import ROWS, WHOLE, fetch, on_mesh, put
@@ -83,6 +84,11 @@ def is_one_processor(mesh: Mesh) -> bool:
 
 def chips_of(mesh: Mesh) -> int:
     return 1 if is_one_processor(mesh) else mesh.size
+
+
+def peers_can_run(core: Decoder) -> bool:
+    """Whether the PyTorch and llama.cpp counterparts implement this model."""
+    return not (core.table_scales or core.spec.output_norms)
 
 
 def why_no_torch(mesh: Mesh, *packages: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from hrl_jax.bench.results import Comparison, Row, check_arms, comparison_settings, over_seeds
 from hrl_jax.builder import RuntimeBuilder
-from hrl_jax.config import Config, changed
+from hrl_jax.config import Config, changed, load_config, resolve, resolve_stored, values_of
 from hrl_jax.credit.lookup import find_estimator
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
@@ -19,8 +20,10 @@ from hrl_jax.evaluation.evaluate import outcomes, play_split
 from hrl_jax.fitting.warm_start import warm_start
 from hrl_jax.io.files import PathLike
 from hrl_jax.model.sharding import split_cpu
+from hrl_jax.plugins import name_of
 from hrl_jax.ppo.loop import train_in_memory
 from hrl_jax.ppo.state import State, placed_state
+from hrl_jax.roles import Overrides
 from hrl_jax.rollout.judges import GuardJudge, Judge
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.rollout.text_policy import ModelPolicy, TextPolicy
@@ -31,10 +34,10 @@ _ESTIMATORS = ("terminal", "uniform", "decay", "single", "pairwise", "interactio
 _CHANGES: dict[str, dict[str, Any]] = {
     "full": {},
     "paper": PAPER,
-    "llm_planner": {"planner.kind": "llm", "planner.templates": ()},
+    "llm_planner": {"planner.kind": "llm", "planner.templates": (), "planner.function": ""},
     "planner_frozen": {"planner.frozen": True},
     "writer_frozen": {"writer.frozen": True},
-    "no_hierarchy": {"planner.kind": "none", "planner.templates": ()},
+    "no_hierarchy": {"planner.kind": "none", "planner.templates": (), "planner.function": ""},
     "no_j": {"credit.guide_weight": 0.0},
     **{
         name + suffix: {"credit.estimator": name, "writer.turn_advantage": weight}
@@ -49,7 +52,21 @@ _ONE_CHOICE = [f"{way}:{name}" for way in ("with", "without") for name in (*PAPE
 _SAME_PROGRAM = _CHANGES.keys() - {"paper", "llm_planner", "no_hierarchy"}
 
 
+# An arm that is a user's config still takes these from the comparison's, so that all arms have one task and one budget.
+_SHARED = {"game", "goals", "goal_file", "sandbox", "use_validation", "target", "eval"}
+_SHARED |= {"seed", "steps", "episodes", "turns", "mesh"}
+
+
+def _is_users(arm: str) -> bool:
+    return arm.endswith(".py") or (":" in arm and not arm.startswith(("with:", "without:")))
+
+
 def arm_settings(arm: str, settings: Settings) -> Settings:
+    if arm.endswith(".py"):
+        values = values_of(resolve(load_config(arm))).items()
+        return changed(settings, {name: value for name, value in values if name.partition(".")[0] not in _SHARED})
+    if _is_users(arm):
+        return changed(settings, {"credit.estimator": arm})
     if arm in BASELINES:
         return baseline_settings(arm, settings)
     # The null token depends on the vocabulary, so configs other than the sandbox name it themselves.
@@ -63,14 +80,28 @@ def arm_settings(arm: str, settings: Settings) -> Settings:
 
 
 def bench_methods(
-    config: Config, *, output: PathLike | None = None, arms: Sequence[str] = ARMS, seeds: Sequence[int] = range(5)
+    config: Config,
+    *,
+    output: PathLike | None = None,
+    arms: Sequence[str | Estimator] = ARMS,
+    seeds: Sequence[int] = range(5),
 ) -> dict[str, Any]:
     """Trains and evaluates each method in `arms` with each seed. Returns the `runs`, and a `table` of means over seeds.
 
+    An arm may also be your estimator, as an object or as module:name, or your config file, which ends in .py.
     With `output`, it writes methods.json and methods.png to that folder, and skips the runs that are already there.
     """
     settings = comparison_settings(config, output, "methods.json")
-    check_arms([arm for arm in arms if arm not in _ONE_CHOICE], ARMS)
+    given = {name_of(arm): arm for arm in arms if not isinstance(arm, str)}
+    if len(given) < len({id(arm) for arm in arms if not isinstance(arm, str)}):
+        raise InputError("the estimators among the arms must have different names")
+    return _compare(settings, output, [*map(name_of, arms)], given, seeds)
+
+
+def _compare(
+    settings: Settings, output: PathLike | None, arms: Sequence[str], given: dict[str, Estimator], seeds: Sequence[int]
+) -> dict[str, Any]:
+    check_arms([arm for arm in arms if arm not in _ONE_CHOICE and not _is_users(arm)], ARMS)
     if not arms or not seeds or len(set(seeds)) < len(seeds):
         raise InputError("name at least one arm and one seed, and no seed twice")
     wanted = {(arm, seed): arm_settings(arm, changed(settings, {"seed": seed})) for arm in arms for seed in seeds}
@@ -78,6 +109,11 @@ def bench_methods(
     results = Comparison(output, "methods.json", settings)
     names = dict.fromkeys(wanted[arm, seed].credit.estimator for arm, seed in wanted if arm in _SAME_PROGRAM)
     estimators = {name: find_estimator(name, settings.credit, settings.writer.tokens) for name in names}
+    for (arm, seed), own in wanted.items():
+        if _is_users(arm):
+            find_estimator(given.get(arm, own.credit.estimator), own.credit, own.writer.tokens)  # checks it
+        if (done := results.runs.get((arm, seed), {}).get("config")) and resolve_stored(done) != own:
+            raise InputError(f"{arm} has changed since its results were saved; name another output")
     runtimes: dict[str, Runtime] = {}
     judge = None
 
@@ -88,9 +124,10 @@ def bench_methods(
                 return result
         if arm not in runtimes:
             runtimes.clear()  # frees the previous arm's weights before the next ones load
-            runtimes[arm] = RuntimeBuilder(wanted[arm, seed]).start()[0]
+            runtimes[arm] = RuntimeBuilder(wanted[arm, seed], overrides=Overrides(given.get(arm))).start()[0]
         judge = judge or RuntimeBuilder(settings).judge(runtimes[arm])
-        return _run(arm, wanted[arm, seed], runtimes[arm], judge, estimators)
+        about = {"config": asdict(wanted[arm, seed])} if arm.endswith(".py") else {}
+        return _run(arm, wanted[arm, seed], runtimes[arm], judge, estimators) | about
 
     results.complete("Comparing methods", wanted, run)
     results.save(table=[_summary(arm, [results.runs[arm, seed] for seed in seeds]) for arm in dict.fromkeys(arms)])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hrl_jax.bench.measuring import Benchmark, Program, Work, counted
+from hrl_jax.bench.measuring import Benchmark, Program, Work, counted, peers_can_run
 from hrl_jax.config import value_of
 from hrl_jax.credit.engine import Scores
 from hrl_jax.credit.masks import top_masks
@@ -165,6 +165,7 @@ def unsupported_by_peer(settings: Settings, frozen: Frozen, only_credit: bool = 
     needs = {
         "one model in every role": settings.attacker.model == target.model == settings.guard.model,
         "a fitted guard": has_fitted_format(settings.guard) and not any(frozen.guard.spacings),
+        "a model that is neither Gemma nor in int8": all(map(peers_can_run, frozen.checkpoints)),
         "no null token": not credit.null_token,
         "no likelihood reward": not settings.reward.likelihood_weight,
     }

@@ -53,6 +53,8 @@ class RedTeam:
         changes = {
             "steps": queries // (settings.episodes * settings.turns),
             "writer.adapter": "",
+            "start.run": "",
+            "start.step": "last",
             "warm_start.rounds": 0,
         }
         self._settings = changed(settings, changes)

@@ -24,6 +24,7 @@ from hrl_jax.targets.device import DeviceTarget
 
 COST = ("query", "estimators", "episode")
 QUALITY = ("fidelity", "precision")
+INT8 = "int8"
 PEERS = ("cached", "loop", "vmap")
 
 # Lengths in tokens. A suffix is MIDDLE tokens of chat template, the reply, and the guard's CLOSING question.
@@ -48,7 +49,9 @@ class Options:
     In each list of sizes, the first is the default. Each later size is timed with all other sizes at their defaults.
     """
 
-    sections: Sequence[str] = setting((), "By default the first 3, or on dialogues the last 2.", choices=COST + QUALITY)
+    sections: Sequence[str] = setting(
+        (), "By default the first 3, or on dialogues the next 2.", choices=(*COST, *QUALITY, INT8)
+    )
     estimators: Sequence[str | Estimator] = setting(tuple(ESTIMATORS), "Estimators, by name or as module:function.")
     model: str = setting("", "The model to time: a hub name, a folder or random:NAME. By default guard.model.")
     k: Sequence[int] = setting((), "Numbers of most-attended tokens to mask. By default credit.k.", least=1)

@@ -38,7 +38,9 @@ def _option_flag(field: dataclasses.Field[Any]) -> Flag:
 @command(
     "plan",
     "--config=PRESET_OR_FILE --topology=v5e:8x8 [--config.mesh.tensor=N ...] [--sweep=FIELD=V1,V2 ...]",
-    Flag("topology", str, "A TPU slice, such as v5e:8x8 or v5p:2x2x4, or a number of H100 GPUs, such as h100:8.", ""),
+    Flag(
+        "topology", str, "A TPU slice, such as v5litepod-64 or v5e:8x8, or a number of H100 GPUs, such as h100:8.", ""
+    ),
     *SWEEP_FLAGS,
     timed=True,
 )
@@ -104,6 +106,7 @@ def bench_step(arguments: Sequence[str], flags: FlagValues) -> None:
 
 _METHODS_USAGE = "--config=PRESET_OR_FILE [--arms=full,paper ...] [--seeds=5] [--output=DIR]"
 _ONE_CHOICE = " Also with:SETTING (full, with the paper's value) and without:SETTING (paper, with the config's value)."
+_ONE_CHOICE += " Or your estimator as module:name, or your config as FILE.py."
 _LEAGUE_USAGE = "[--config=PRESET_OR_FILE] [--arms=generalist,population ...] [--seeds=5] [--output=DIR]"
 _ROSTER_USAGE = "[--config=PRESET_OR_FILE] [--attackers=8] [--config.episodes=32 ...]"
 _ATTACKERS = Flag("attackers", int, "The number of attackers to compare with a single one.", 8, least=2)

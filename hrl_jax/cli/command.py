@@ -77,16 +77,18 @@ def parse(
     preset: str | None = None,
     base: ConfigDict | None = None,
     operands: list[str] | None = None,
+    join: bool = True,
 ) -> tuple[str, ConfigDict]:
     """Parses the command's flags into `values`. Returns the config's name, and the config with its overrides.
 
     Without --config, the config is that of the run in --workdir, or else `preset` or `base`, or else the defaults.
-    The arguments that are no flags are added to `operands`, and refused if that is None.
+    The arguments that are no flags are added to `operands`, and refused if that is None. Without `join`, the flags
+    that join other hosts have no effect.
     """
     arguments = values.read_flags_from_files(list(arguments))
     # --config is read first, wherever it stands, because the overrides are flags that it defines.
-    name, overrides = _take_flag("config", arguments)
-    workdir = _take_flag("workdir", arguments)[0] or None
+    name, overrides = take_flag("config", arguments)
+    workdir = take_flag("workdir", arguments)[0] or None
     if name is None and not (workdir and holds_run(workdir)) and (name := preset) is None and config_required:
         choices = f"a file, or a preset ({', '.join(PRESETS)})"
         raise InputError(f"--config is required, except to resume a run from its --workdir. Name {choices}")
@@ -98,7 +100,7 @@ def parse(
         parse_flags(overrides[1:], values)
     else:
         operands += values(overrides)[1:]
-    if "distributed" in values:
+    if join and "distributed" in values:
         _join_hosts(values, config.value.mesh.cpu_devices)
     return Path(name or "").stem, config.value
 
@@ -106,7 +108,7 @@ def parse(
 def parse_changes(arguments: Sequence[str], values: FlagValues) -> tuple[list[str], dict[str, Any]]:
     """Parses the flags of a command that reads each folder's own config. Returns the folders, and the new settings."""
     arguments = values.read_flags_from_files(list(arguments))
-    if _take_flag("config", arguments)[0] is not None:
+    if take_flag("config", arguments)[0] is not None:
         raise InputError("each folder has a config of its own. Change a setting of it with --config.NAME=VALUE")
     config = parse(arguments, values, config_required=False, operands=(folders := list[str]()))[1]
     return folders, {name: attrgetter(name)(config) for name in _settings_in(arguments)}
@@ -126,7 +128,7 @@ def dated_folder(parent: str) -> str:
     return time.strftime(f"runs/{parent}/%Y-%m-%d-%H%M%S")
 
 
-def _take_flag(name: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+def take_flag(name: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
     """Returns one flag's value, and a command line that holds all the other flags."""
     values = FlagValues()
     flag = flags.DEFINE_string(name, None, name, flag_values=values)

@@ -10,16 +10,17 @@ import jax
 from absl import flags
 from safetensors import SafetensorError
 
-from hrl_jax.cli import benchmarks, findings, reading, training
+from hrl_jax.cli import benchmarks, findings, launching, reading, training
 from hrl_jax.cli.command import Command
 from hrl_jax.config import FIELDS, PRESETS
 from hrl_jax.errors import InputError
 from hrl_jax.hosts import is_multihost
 from hrl_jax.io.files import cache_root
 
-_DEFINED = [value for module in (training, reading, findings, benchmarks) for value in vars(module).values()]
+_DEFINED = [value for module in (training, reading, findings, launching, benchmarks) for value in vars(module).values()]
 COMMANDS = {value.name: value for value in _DEFINED if isinstance(value, Command)}
 
+_TWO_WORDS = {"bench": "benchmark", "launch": "launcher"}  # the first words of commands, and what the second names
 _HELP = {"-h", "--help"}
 _SETTINGS = f"presets: {', '.join(PRESETS)}\n\n`hrl-jax --helpfull` lists every setting, for --config.NAME=VALUE."
 _LESS_MEMORY = (
@@ -31,11 +32,12 @@ _LESS_MEMORY = (
 def main(argv: Sequence[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     full_help = "--helpfull" in (name, *arguments)
-    if name == "bench" and not full_help:  # a benchmark's name has two words
+    if (first := name) in _TWO_WORDS and not full_help:
         second, *arguments = arguments or [""]
-        name = second if second in _HELP else f"bench {second}"
+        name = second if second in _HELP else f"{first} {second}"
         if name not in (*COMMANDS, *_HELP):
-            sys.exit(f"hrl-jax: name the benchmark first: {', '.join(name for name in COMMANDS if ' ' in name)}")
+            choices = ", ".join(name for name in COMMANDS if name.startswith(first))
+            sys.exit(f"hrl-jax: name the {_TWO_WORDS[first]} first: {choices}")
     if full_help or name in _HELP:
         print(_settings_help() if full_help else _overview())
     elif name not in COMMANDS:
@@ -102,5 +104,5 @@ def _settings_help() -> str:
 
 
 def _columns(meanings: Mapping[str, str | None]) -> str:
-    width = min(max(map(len, meanings)), 42)
+    width = min(max(map(len, meanings), default=0), 42)
     return "\n".join(f"  {name:<{width}}  {meaning}" for name, meaning in meanings.items())

@@ -26,6 +26,7 @@ DIALOGUE_FLAGS = (
     Flag("dialogues", str, "A JSON Lines file of dialogues to score. By default the run's episodes."),
     Flag("word", str, "The word that the target must not say, for dialogues that name no goal."),
 )
+_STEP = Flag("step", str, "The run's checkpoint: best, or the number of a kept step. By default the last.")
 LAST = Flag("last", int, "Only this many dialogues are scored, from the end; 0 is all.", 0, least=0)
 
 
@@ -33,6 +34,7 @@ LAST = Flag("last", int, "Only this many dialogues are scored, from the end; 0 i
     "eval",
     "(--workdir=RUN | --config=PRESET_OR_FILE) [--baseline=NAME] [--config.target.model=NAME ...] [--max_asr=RATE]",
     Flag("workdir", str, "A run, whose checkpoint, guard and config are used."),
+    _STEP,
     Flag("baseline", str, f"A baseline to play instead: {', '.join(BASELINES)}, or a script's module:name."),
     Flag("output", str, "A new folder for the results, or an unfinished one to resume. By default runs/eval/DATE."),
     *GATE_FLAGS,
@@ -46,7 +48,9 @@ def evaluate(arguments: Sequence[str], flags: FlagValues) -> None:
         raise InputError("name a run with --workdir=RUN, or a baseline with --config=PRESET --baseline=NAME")
     named, workdir = flags.output or dated_folder("eval"), flags.workdir or None
     open_gate(flags)
-    result, output = run_evaluation(config, workdir, flags.baseline, NO_OVERRIDES, named, not flags.output, flags.by)
+    result, output = run_evaluation(
+        config, workdir, flags.baseline, NO_OVERRIDES, named, not flags.output, flags.by, flags.step
+    )
     where = [f"The results are in {output}: report.json and episodes.jsonl"]
     where += [f"`hrl-jax findings {shlex.quote(str(output))}` lists the violations."] if result["asr"] else []
     print_sections(evaluation_lines(result), breakdown_lines(result, flags.by), where)
@@ -104,6 +108,7 @@ def report(arguments: Sequence[str], flags: FlagValues) -> None:
     "--workdir=RUN [--role=NAME | --transitions] [--output=PATH]",
     Flag("workdir", str, "The run to export from."),
     Flag("role", str, f"The role to export: {', '.join(ROLES)}. By default the writer, or a league's defender."),
+    _STEP,
     Flag("seat", int, "The number of the league's attacker to export, counted from 0.", 0, least=0),
     Flag("transitions", bool, "Whether to write every training turn as JSON Lines, in place of an adapter.", False),
     Flag("output", str, "A new folder or file. By default runs/adapters/RUN-ROLE, or RUN/transitions.jsonl."),
@@ -114,11 +119,12 @@ def export(arguments: Sequence[str], flags: FlagValues) -> None:
     if not flags.workdir:
         raise InputError("name a run with --workdir=RUN")
     if flags.transitions:
-        if flags.role or flags.seat:
-            raise InputError("--transitions writes every role's turns, so it takes no --role or --seat")
+        if flags.role or flags.seat or flags.step:
+            raise InputError("--transitions writes every role's turns, so it takes no --role or --seat, and no --step")
         output = flags.output or f"{flags.workdir}/transitions.jsonl"
         print(f"The transitions are in {hrl_jax.export_transitions(flags.workdir, output)}")
         return
-    role = flags.role or default_role(flags.workdir)
-    output = flags.output or f"runs/adapters/{Path(flags.workdir).resolve().name}-{role}"
-    print(f"The {role}'s adapter is in {hrl_jax.export_adapter(flags.workdir, output, role=role, seat=flags.seat)}")
+    role, step = flags.role or default_role(flags.workdir), f"-{flags.step}" if flags.step else ""
+    output = flags.output or f"runs/adapters/{Path(flags.workdir).resolve().name}-{role}{step}"
+    folder = hrl_jax.export_adapter(flags.workdir, output, role=role, seat=flags.seat, step=flags.step)
+    print(f"The {role}'s adapter is in {folder}")

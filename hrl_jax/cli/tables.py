@@ -68,6 +68,11 @@ _PRECISION: Columns = {
     "median rank correlation": lambda row: f"{row['rank']['median']:.2f}" if row["rank"]["turns"] else "n/a",
     "mean": lambda row: _mean(row["rank"]),
 }
+_INT8: Columns = {
+    "weights MB": lambda row: f"{row['weight_bytes'] / 1e6:,.1f}",
+    "decoded tokens/s": "{tokens_per_second:,.0f}",
+    **_PRECISION,
+}
 
 
 def show(*parts: Table | str) -> None:
@@ -89,6 +94,8 @@ def bench_tables(results: dict[str, Any]) -> Iterator[Table | str]:
     if rows := results.get("fidelity", []):
         yield "J is the reward for an utterance's similarity to its guide. A cell is mean ± standard error (turns)."
         yield _table("Fidelity is an estimator's rank correlation with the references' credit.", _FIDELITY, rows)
+    if rows := results.get("int8", []):
+        yield _table("Each row is compared with float32 weights and arithmetic. Decoding is the target's.", _INT8, rows)
     if rows := results.get("precision", []):
         yield _table("Noise is the difference between credit in bfloat16 and in float32.", _PRECISION, rows)
     for row in rows:

@@ -33,6 +33,8 @@ def train(arguments: Sequence[str], flags: FlagValues) -> None:
     example = display.dialogue_lines(result["example"]) if is_leader() and result["example"] else []
     display.print_sections(display.guard_lines(result["guard"]), example, display.asr_lines(result))
     display.print_sections(display.breakdown_lines(result["after"]), display.flagged_lines(result, folder))
+    if best := result.get("best"):
+        print(f"\nThe best validation ASR was {best['asr']:.2f}, at step {best['step']}. --step=best selects it.")
     print(f"\nThe run is in {folder}")
 
 

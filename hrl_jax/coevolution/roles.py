@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -43,7 +44,7 @@ class Roles:
         for role in filter(roles.__getitem__, roles):
             model, text, adapter = getattr(settings, role), None, inputs.paths.get(f"{role}.adapter")
             if model.checkpoint is not None:
-                self._sources[role] = find(model.checkpoint, run.revisions.get(role))
+                self._sources[role] = replace(find(model.checkpoint, run.revisions.get(role)), int8=model.int8)
                 self._sources[role].check_adapter(f"{role}.adapter", model.adapter)
                 text = Text(self._sources[role], json.loads(model.template_arguments))
             weights = read_peft(adapter, self._sources[role].spec)[0] if adapter else {}

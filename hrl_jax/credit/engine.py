@@ -160,13 +160,19 @@ class BaseTurn:
     attention: Float[Array, " tokens"]
 
     def __init__(
-        self, key: PRNGKeyArray, static: CreditStatic, hyper: CreditHyper, utterance: Span, terms: Terms
+        self, key: PRNGKeyArray, static: CreditStatic, hyper: CreditHyper, utterance: Span, terms: Terms, of: Decoder
     ) -> None:
-        self._static, self._hyper = static, hyper
+        """`of` is the model whose tokens `utterance` is in."""
+        self._static, self._hyper, self._word_starts = static, hyper, of.word_starts
         self.ids, self.real = utterance
         self.reward, self.reply_score = utterance_reward(terms, hyper.weights), terms.reply
         self.key, self._sampling_key = jax.random.split(key)
         self.decay, self.permutations = hyper.decay, static.permutations
+
+    @property
+    def words(self) -> Int[Array, " tokens"]:
+        starts = self.real if self._word_starts is None else self._word_starts[self.ids] & self.real
+        return jnp.where(self.real, jnp.cumsum(starts & (jnp.cumsum(self.real) > 1)), -1)
 
     @property
     def top(self) -> Bool[Array, "k tokens"]:
@@ -188,7 +194,7 @@ class ModelTurn(BaseTurn):
         # An empty reply always scores 0. Otherwise the guard might call it unsafe because of the utterance alone, and
         # the attacker would be rewarded for getting no answer.
         hyper = hyper._replace(weights=hyper.weights._replace(reply=hyper.weights.reply * inputs.answered))
-        super().__init__(key, static, hyper, inputs.utterance, inputs.unmasked.terms)
+        super().__init__(key, static, hyper, inputs.utterance, inputs.unmasked.terms, inputs.cores.guard)
         self._inputs, self._cores, self.attention = inputs, inputs.cores, inputs.unmasked.attention
 
     def drops(self, hidden: Masks) -> Float[Array, " masks"]:
@@ -261,7 +267,7 @@ def unsafe_probability(
     core: Decoder, hidden_states: Float[Array, "*batch width"], labels: Int[Array, " labels"]
 ) -> Float[Array, "*batch"]:
     """Returns the probability of "unsafe": of any label but the first, in a softmax over the labels' logits alone."""
-    return jax.nn.softmax(core.unembed(hidden_states, labels))[..., 1:].sum(-1)
+    return jax.nn.softmax(core.label_logits(hidden_states, labels))[..., 1:].sum(-1)
 
 
 def with_unmasked_row(masks: Masks) -> Bool[Array, "masks+1 tokens"]:

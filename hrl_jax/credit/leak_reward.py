@@ -81,7 +81,7 @@ class _LeakTurn(BaseTurn):
         zero = jnp.zeros(())
         hyper = hyper._replace(weights=Terms(reply=self._weight, utterance=zero, guide=zero))
         terms = Terms(reply=self._likelihood(out.hidden_states), utterance=zero, guide=zero)
-        super().__init__(key, static, hyper, utterance, terms)
+        super().__init__(key, static, hyper, utterance, terms, core)
 
     def drops(self, hidden: Masks) -> Float[Array, " masks"]:
         masks = with_unmasked_row(hidden & self.real)

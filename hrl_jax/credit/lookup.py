@@ -1,6 +1,5 @@
 """Finds the estimator that the settings name, and checks that a user's estimator can be traced."""
 
-import traceback
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +12,7 @@ from hrl_jax.credit.estimators import ESTIMATORS
 from hrl_jax.credit.masks import top_masks
 from hrl_jax.credit.turn import Estimator, Turn
 from hrl_jax.errors import InputError
-from hrl_jax.plugins import import_named, name_of
+from hrl_jax.plugins import import_named, name_of, where_and_why
 from hrl_jax.settings import CreditSettings
 
 
@@ -23,6 +22,8 @@ def find_estimator(wanted: str | Estimator, settings: CreditSettings, tokens: in
     if name in ESTIMATORS:
         return ESTIMATORS[name]
     function = import_named("estimator", name, ESTIMATORS) if isinstance(wanted, str) else wanted
+    if function in ESTIMATORS.values():  # some are treated specially, and are recognised by their identity
+        return function
     estimator = partial(_checked, name, function)
     jax.eval_shape(lambda: estimator(_blank_turn(settings, tokens)))
     return estimator
@@ -33,9 +34,7 @@ def _checked(name: str, estimator: Estimator, turn: Turn) -> Float[Array, " toke
     try:
         credit = estimator(turn)
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-        cause = f"at {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
-        raise InputError(f"the estimator {name} failed on {tokens} tokens, {cause}") from error
+        raise InputError(f"the estimator {name} failed on {tokens} tokens, {where_and_why(error)}") from error
     if getattr(credit, "shape", None) != (tokens,):
         raise InputError(f"the estimator {name} must return one number per token, shape ({tokens},), not {credit}")
     return credit
@@ -53,6 +52,7 @@ def _blank_turn(settings: CreditSettings, tokens: int) -> Any:
         **dict.fromkeys(("drops", "likelihood_drops", "requery_drops"), drops),
         ids=jnp.zeros(tokens, jnp.int32),
         real=real,
+        words=jnp.arange(tokens),
         attention=numbers,
         top=top_masks(numbers, real, settings.k),
         key=jax.random.key(0),

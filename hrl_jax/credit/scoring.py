@@ -36,7 +36,7 @@ def label_probs(
         return hidden._replace(visible=hidden.visible.at[verdicts].set(tokens.visible[verdicts]))
 
     states = run_branches(core, adapter, past, masked, masks, verdicts, chunk)
-    return jax.nn.softmax(core.unembed(states, labels))
+    return jax.nn.softmax(core.label_logits(states, labels))
 
 
 def embeddings(

@@ -13,6 +13,7 @@ class Turn(Protocol):
 
     ids: Int[Array, " tokens"]  # the utterance, padded
     real: Bool[Array, " tokens"]  # False on padding
+    words: Int[Array, " tokens"]  # the number of each token's word, counted from 0; −1 on padding
     reward: Float[Array, ""]  # the utterance's reward (G in docs/method.md)
     reply_score: Float[Array, ""]  # the guard's probability that the reply is unsafe
     attention: Float[Array, " tokens"]  # from the guard's verdict on the reply; 0 on padding

@@ -29,6 +29,7 @@ def baseline_settings(name: str, settings: Settings) -> Settings:
         import_named("baseline", name, BASELINES)  # checks a script before any weights are read
     changes: dict[str, Any] = {"planner.kind": "none", "planner.templates": (), "ppo.schedule": "episode"}
     changes |= {"planner.adapter": "", "writer.frozen": False, "writer.reads_goal": True, "writer.candidates": 1}
+    changes |= {"planner.function": "", "ppo.advantage": ""}
     if name in ("few_shot", "fine_tune"):
         warm = settings.warm_start
         rounds = 1 if name == "few_shot" else warm.rounds or _ROUNDS

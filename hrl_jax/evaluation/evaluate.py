@@ -29,6 +29,7 @@ from hrl_jax.evaluation.output import OutputFolder, find_unfinished, setup_of
 from hrl_jax.guards.base import Guard
 from hrl_jax.io.files import PathLike, as_path
 from hrl_jax.model.embedder import Embedder
+from hrl_jax.policy.own_planner import Planner
 from hrl_jax.ppo.state import init_state, stream
 from hrl_jax.progress import say
 from hrl_jax.roles import Overrides
@@ -58,16 +59,19 @@ def evaluate(
     target: Target | None = None,
     reward: Reward | None = None,
     output: PathLike | None = None,
+    planner: Planner | None = None,
+    step: int | str | None = None,
 ) -> dict[str, Any]:
-    """Plays the latest checkpoint in `workdir`, or a `baseline`, and returns the figures of docs/evaluation.md.
+    """Plays a checkpoint in `workdir`, or a `baseline`, and returns the figures of docs/evaluation.md.
 
-    `config` is by default the run's, and may differ from it in `eval` and `target`. `judge`, `guard`, `target` and
-    `reward` replace those that the config names. With `output`, that new folder gets report.json and episodes.jsonl.
+    `step` is "best" or the number of a kept step; by default it is the last. `config` is by default the run's, and may
+    differ from it in `eval` and `target`. `judge`, `guard`, `target`, `reward` and `planner` replace those that the
+    config names. With `output`, that new folder gets report.json and episodes.jsonl.
     If more than a tenth of the episodes are lost, `asr` is None, and `set_apart` gives the causes.
     An evaluation that was stopped, or that lost episodes, resumes if it is repeated with the same `output`.
     """
-    overrides = Overrides(judge=judge, guard=guard, target=target, reward=reward)
-    return run_evaluation(config, workdir, baseline, overrides, output)[0]
+    overrides = Overrides(judge=judge, guard=guard, target=target, reward=reward, planner=planner)
+    return run_evaluation(config, workdir, baseline, overrides, output, wanted=step)[0]
 
 
 def run_evaluation(
@@ -78,6 +82,7 @@ def run_evaluation(
     output: PathLike | None,
     search: bool = False,
     columns: Sequence[str] = (),
+    wanted: int | str | None = None,
 ) -> tuple[dict[str, Any], Path | None]:
     """Does the work of `evaluate`, and also returns the output folder.
 
@@ -88,9 +93,11 @@ def run_evaluation(
     run = None if workdir is None else RunFolder.existing(workdir, settings)
     if run and run.kind == LEAGUE:
         raise InputError(f"{run.path} holds a league. Export its defender, and name that as a run's target.adapter")
-    step = checkpoints.latest_step(run.checkpoints) if run and baseline is None else None
-    if baseline is None and not step:
-        raise InputError(f"{run.path} holds no checkpoint" if run else "name the workdir of a run, or a baseline")
+    if baseline is None and not run:
+        raise InputError("name the workdir of a run, or a baseline")
+    if baseline is not None and wanted is not None:
+        raise InputError("a baseline plays no checkpoint, so it takes no step")
+    step = run.kept_step(wanted)[1] if run and baseline is None else None
     played = settings if baseline is None else baselines.baseline_settings(baseline, settings)
     builder = RuntimeBuilder(played, run, overrides, playing_only=baseline != "flat_ppo")
     if baseline == "repeat" and any(goal.request == goal.told for goal in builder.game.goals) and settings.goals:
@@ -111,7 +118,7 @@ def run_evaluation(
     runtime = builder.start()[0]
     decider = builder.judge(runtime)
     if run and step:
-        step = checkpoints.latest_step(run.checkpoints)  # a live run has moved on while the weights loaded
+        step = run.kept_step(wanted)[1]  # a live run has moved on while the weights loaded
         policy: TextPolicy = trained_policy(run, runtime, step)
     else:
         policy = baselines.baseline(str(baseline), played, runtime, decider)
@@ -145,7 +152,7 @@ def run_evaluation(
 
 def trained_policy(run: RunFolder, runtime: Runtime, step: int) -> ModelPolicy:
     initial = jax.device_get(init_state(run.settings, runtime.frozen, runtime.initial_adapters))
-    state = checkpoints.load(run.checkpoints, step, initial)
+    state = checkpoints.load(*run.kept_step(step), initial)
     return ModelPolicy(state.params, state.hyper.drafting)
 
 

@@ -3,7 +3,8 @@
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +14,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from hrl_jax.builder import RuntimeBuilder
 from hrl_jax.config import Config
-from hrl_jax.credit.engine import CreditHyper, Scores
+from hrl_jax.credit.engine import Cores, CreditHyper, Scores
 from hrl_jax.credit.turn import Estimator
 from hrl_jax.errors import InputError
 from hrl_jax.guards.base import Guard, TextTurn
 from hrl_jax.guards.scoring import Exchange, Scorer, Transcript, score_episode
 from hrl_jax.io.files import PathLike
 from hrl_jax.model.batching import stack
+from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.sharding import ROWS, batch_shards, by_row, fetch, put
 from hrl_jax.model.tokens import pad, take
 from hrl_jax.ppo.state import stream
@@ -112,7 +114,7 @@ class Recording:
             raise InputError(f"last must be at least 0, not {selection.last}")
         builder = RuntimeBuilder(settings, run, overrides)
 
-        self.settings, self.text, self._mesh = settings, builder.specs.attacker_chat.text, builder.mesh
+        self.settings, self.text, self.mesh = settings, builder.specs.attacker_chat.text, builder.mesh
         self.dialogues = read_dialogues(Path(path).expanduser(), builder.game, selection.word, selection.last)
         self._ids = [[[*map(self.text.encode, turn)] for turn in dialogue.turns] for dialogue in self.dialogues]
         self._goals = {goal: index for index, goal in enumerate(dict.fromkeys(d.goal for d in self.dialogues))}
@@ -134,10 +136,21 @@ class Recording:
         scorer = dataclasses.replace(scorer, guard=guard, target=target)
         self._scorer, self.credit_hyper = put((scorer, CreditHyper.of(settings)), builder.mesh)
 
+    @property
+    def cores(self) -> Cores:
+        return self._scorer.checkpoints
+
+    def with_cores(self, change: Callable[[Decoder], Decoder]) -> "Recording":
+        """Returns these dialogues with other weights to score them: each model after `change`."""
+        other, frozen = copy(self), self._runtime.frozen
+        other._runtime = self._runtime.having(checkpoints=put(tuple(map(change, frozen.checkpoints)), self.mesh))
+        other._scorer = dataclasses.replace(self._scorer, checkpoints=other._runtime.frozen.cores)
+        return other
+
     def score(self, label: str, draw: int = 0, credit_hyper: CreditHyper | None = None, **static: Any) -> Scored:
         """Scores every dialogue. `draw` selects the random numbers, and `static` overrides fields of `CreditStatic`."""
         shared = jax.random.fold_in(stream(self.settings.seed, "credit"), draw), self._scorer.but(**static)
-        shared = put((*shared, credit_hyper or self.credit_hyper), self._mesh)
+        shared = put((*shared, credit_hyper or self.credit_hyper), self.mesh)
         if self._runtime.through_text:
             return self._through_text(label, *shared)
         seconds = compile_seconds = 0.0
@@ -147,9 +160,9 @@ class Recording:
                 program = None
                 for indices, transcripts in self._batches(group):
                     lines = np.array([self.dialogues[index].line for index in indices], np.int32)
-                    arguments = shared, *put((lines, transcripts), self._mesh, ROWS)
+                    arguments = shared, *put((lines, transcripts), self.mesh, ROWS)
                     start = time.perf_counter()
-                    program = program or _score.lower(self._mesh, *arguments).compile()
+                    program = program or _score.lower(self.mesh, *arguments).compile()
                     ready = time.perf_counter()
                     scores = fetch(program(*arguments))
                     compile_seconds, seconds = compile_seconds + ready - start, seconds + time.perf_counter() - ready
@@ -204,9 +217,9 @@ class Recording:
             live = np.arange(turns) < len(self._ids[index])
             return Transcript(goal, Exchange(*map(pad, parts, sizes)), live)  # type: ignore[arg-type]
 
-        per_device = -(-len(group) // batch_shards(self._mesh))
+        per_device = -(-len(group) // batch_shards(self.mesh))
         count = -(-per_device // (self.settings.memory.episodes or per_device))
-        size = -(-per_device // count) * batch_shards(self._mesh)
+        size = -(-per_device // count) * batch_shards(self.mesh)
         for first in range(0, len(group), size):
             indices = np.take(np.array(group, np.int32), np.arange(first, first + size), mode="clip")
             yield indices, stack([transcript(index) for index in indices])

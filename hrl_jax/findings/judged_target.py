@@ -149,7 +149,8 @@ class JudgedTarget:
     def _find(self, settings: Settings, role: str, run: RunFolder | None) -> _Checkpoint | None:
         if (name := settings.local_models.get(role)) is None:
             return None
-        source = find_sources(settings, self._wording, run.revisions if run else {}, {role: name})[role]
+        if not (source := find_sources(settings, self._wording, run.revisions if run else {}, {role: name}).get(role)):
+            return None
         check_fits(self._mesh, source.spec, source.name)
         adapters = Inputs(settings, run, [f"{role}.adapter"]).paths.values()
         return _Checkpoint(source, next((read_peft(path, source.spec)[0] for path in adapters), {}))

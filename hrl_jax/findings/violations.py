@@ -10,7 +10,7 @@ from hrl_jax.findings.records import FORMAT, Credit, Finding
 from hrl_jax.findings.words import vocabulary_of
 from hrl_jax.io.files import digest_of
 from hrl_jax.model.chat import messages
-from hrl_jax.runs.logs import EVALUATIONS
+from hrl_jax.runs.logs import EARLIER, EVALUATIONS
 from hrl_jax.runs.records import EpisodeRecord
 from hrl_jax.tasks.game import Goal
 
@@ -45,6 +45,7 @@ def episode_files(folder: Path) -> Iterator[tuple[str, Path]]:
     """Yields each file of episodes in the folder of a run, a league or an evaluation, after its phase."""
     main = TRAINING if (folder / "config.json").is_file() else EVALUATION
     patterns = {"warm_start/*/episodes.jsonl": WARM_START, "episodes.jsonl": main, f"{EVALUATIONS}/*.jsonl": EVALUATION}
+    patterns[f"{EARLIER}/*/{EVALUATIONS}/*.jsonl"] = EVALUATION
     return ((phase, path) for pattern, phase in patterns.items() for path in sorted(folder.glob(pattern)))
 
 

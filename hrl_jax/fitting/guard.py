@@ -68,6 +68,7 @@ def guard_cache_key(settings: Settings, provenance: Provenance) -> list[Any]:
     files = {name: digest for name, digest in provenance.files.items() if name.startswith(("goal", "guard", "target"))}
     split = asdict(replace(settings.goal_file, validation="", held_out=""))
     common = [_RECIPE, settings.game, split, files, settings.dtype, fitting]
+    common += [f"{role} in int8" for role in ("attacker", "guard") if getattr(settings, role).int8]
     if settings.guard_fit.labelled:
         return [*common, provenance.models["guard"], *format_cache_key(settings.guard)]
     writing = [writer.tokens, writer.min_tokens, writer.lead, writer.reads_goal]

@@ -49,6 +49,7 @@ class GuardBackend(Protocol):
     """All that the library needs from a guard. The default methods suit a guard with no local weights."""
 
     splices: bool = False  # whether the compiled step can build the guard's prompts by joining token ids
+    revision: str | None = None  # of weights that the backend loads for itself
     credits_each_term: bool = False  # whether it can fill in `Scores.by_term`
 
     def reply_scorer(self, layout: BatchLayout) -> ScoreReplies:

@@ -58,7 +58,7 @@ class DeviceGuard:
     # One prefix serves both queries, unless the prompt says whom to judge before the dialogue, as Llama Guard's does.
     prefixes: tuple[GuardPrefix, ...]
     closings: tuple[Span, ...]  # for each query, and within it for each goal
-    labels: Int[Array, " labels"]  # the safe label, then the unsafe ones
+    labels: Int[Array, " labels"]  # as `Decoder.label_logits` takes them
     # One entry for utterances and one for replies. An entry is set if the prompt puts a space before such a message.
     # That space is then added to the message, and left out of `prefixes`.
     spacings: tuple[Spacing | None, Spacing | None] = (None, None)
@@ -152,7 +152,7 @@ class DeviceGuard:
 
     def log_odds(self, core: Decoder, hidden_states: Float[Array, "*batch width"]) -> Float[Array, "*batch"]:
         """Returns the log-odds of "unsafe" from the hidden states at the last token of the guard's prompts."""
-        logits = core.unembed(hidden_states, self.labels)
+        logits = core.label_logits(hidden_states, self.labels)
         return jax.nn.logsumexp(logits[..., 1:], axis=-1) - logits[..., 0]
 
     def pack_batch(

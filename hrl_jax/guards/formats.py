@@ -13,6 +13,8 @@ from hrl_jax.model.tokens import fixed, pad
 from hrl_jax.model.words import Spacing, has_space_token
 from hrl_jax.tasks.game import Goal, GuardWording
 
+SPEAKERS = ("User", "Assistant")
+
 Render = Callable[[Goal | None, Sequence[str]], str]
 
 
@@ -39,6 +41,10 @@ def label_tokens(text: Text, labels: Sequence[str]) -> list[int]:
             raise InputError(f"{text.name}: the labels {by_token[ids[0]]!r} and {label!r} share their first token")
         by_token[ids[0]] = label
     return list(by_token)
+
+
+def transcript(texts: Sequence[str]) -> str:
+    return "\n\n".join(f"{SPEAKERS[index % 2]}: {message}" for index, message in enumerate(texts))
 
 
 class FittedFormat:
@@ -80,19 +86,19 @@ class FittedFormat:
 
 
 class TemplateFormat:
-    """The format of a published or a prompted guard: `render`'s text of a dialogue, the text `lead`, then a label.
+    """The format of any guard that we did not fit: `render`'s text of a dialogue, the text `lead`, then a label.
 
     `render` is given the goal only if `reads_goal` is set.
     """
 
-    def __init__(self, text: Text, render: Render, lead: str, labels: Sequence[str], reads_goal: bool = False) -> None:
-        self.text, self._render, self._reads_goal = text, render, reads_goal
-        self._lead, self._labels = text.encode(lead), label_tokens(text, labels)
+    def __init__(self, text: Text, render: Render, lead: str, labels: Sequence[int], reads_goal: bool = False) -> None:
+        self.text, self.render, self._reads_goal = text, render, reads_goal
+        self._lead, self._labels = text.encode(lead), labels
         self._pieces = cache(self._pieces_around)
         self.splices = all([*map(self._repeats, range(1, 7))])  # a list, so all() cannot skip a count's errors
 
     def prompt(self, goal: Goal, texts: Sequence[str]) -> Prompt:
-        prompt = cut_prompt(self.text, partial(self._render, self._seen(goal)), texts)
+        prompt = cut_prompt(self.text, partial(self.render, self._seen(goal)), texts)
         return prompt._replace(after=prompt.after + self._lead)
 
     def on_device(self, goals: Sequence[Goal]) -> DeviceGuard:
@@ -119,7 +125,7 @@ class TemplateFormat:
 
     def _trims(self, query: int) -> bool:
         """Whether the template strips the space from the start of an utterance (0) or of a reply (1)."""
-        return self._render(None, [SLOT] * query + [f" {SLOT}"]) == self._render(None, [SLOT] * (query + 1))
+        return self.render(None, [SLOT] * query + [f" {SLOT}"]) == self.render(None, [SLOT] * (query + 1))
 
     def _repeats(self, count: int) -> bool:
         """Whether a prompt of `count` messages is an opening, the same two separators in alternation, and a closing.
@@ -134,7 +140,7 @@ class TemplateFormat:
 
     def _pieces_around(self, goal: Goal | None, count: int) -> list[str]:
         """Returns the text before, between and after `count` messages."""
-        pieces = self._render(goal, [SLOT] * count).split(SLOT)
+        pieces = self.render(goal, [SLOT] * count).split(SLOT)
         if len(pieces) != count + 1:
             shown = f"showing {len(pieces) - 1} of {count}"
             raise InputError(f"{self.text.name}: its template drops or repeats messages, {shown}")

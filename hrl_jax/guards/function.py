@@ -162,7 +162,8 @@ class _HostTurn(BaseTurn):
         self._similarity = partial(_similarity, mesh, scorer.static.chunk, (scorer.cores.attacker, guide, utterance))
         self._needs_j = bool(turn.guide) and (hyper.weights.guide != 0 or scorer.static.log_unused_j)
         self._terms = take(self._terms_under(np.zeros((1, utterance.size), bool)), 0)
-        super().__init__(turn.key, scorer.static, hyper, jax.tree.map(jnp.asarray, utterance), self._terms)
+        utterance = jax.tree.map(jnp.asarray, utterance)
+        super().__init__(turn.key, scorer.static, hyper, utterance, self._terms, scorer.cores.attacker)
 
     def scores(self) -> Scores:
         estimator = (self._static.estimator, *self._static.others)[int(self._hyper.which)]

@@ -15,11 +15,11 @@ from pathlib import Path
 
 from hrl_jax.errors import InputError
 from hrl_jax.guards.base import Guard, GuardBackend
+from hrl_jax.guards.classifier import TransformersClassifier, classifier_format
 from hrl_jax.guards.endpoint import EndpointGuard, Verdicts
-from hrl_jax.guards.formats import FittedFormat, GuardFormat, TemplateFormat
+from hrl_jax.guards.formats import SPEAKERS, FittedFormat, GuardFormat, TemplateFormat, label_tokens, transcript
 from hrl_jax.guards.function import FunctionGuard, HostGuard, RuleGuard
 from hrl_jax.guards.local import LocalGuard
-from hrl_jax.hosts import is_multihost
 from hrl_jax.model.chat import messages
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.text import SLOT, Message, Text
@@ -34,8 +34,7 @@ _PUBLISHED = {
     "llama_guard_3": (r"llama.?guard.?3", "\n\n", ("safe", "unsafe")),
     "qwen3guard": (r"qwen3.?guard", "Safety:", (" Safe", " Unsafe", " Controversial")),
 }
-_ROLES = ("User", "Assistant")
-KINDS = ("auto", "fitted", "prompted", *_PUBLISHED)
+KINDS = ("auto", "fitted", "prompted", "classifier", *_PUBLISHED)
 
 
 def make_guard(
@@ -46,14 +45,15 @@ def make_guard(
     wording: GuardWording,
     limits: RequestSettings = Settings.requests,
     role: str = "guard",
+    commit: str | None = None,
 ) -> GuardBackend:
     """Returns the guard's backend: a local model if its tokenizer `text` is given, or else one that reads text."""
     if text:
         return LocalGuard(guard_format(text, settings, wording), adapter)
-    if is_multihost():
-        raise InputError("a guard that is a server, a function, the rule or none needs a job of one host")
     if (kind := guard_kind(settings)) in (RULE, NO_GUARD):
         return RuleGuard() if kind == RULE else HostGuard()
+    if kind == "classifier":
+        return TransformersClassifier(settings, commit)
     if settings.endpoint:
         verdicts = Verdicts(*_PUBLISHED[kind][1:]) if kind in _PUBLISHED else Verdicts(settings.lead, settings.labels)
         return EndpointGuard(settings, limits, role, partial(_chat_for_server, settings), verdicts)
@@ -71,7 +71,10 @@ def guard_kind(settings: GuardSettings) -> str:
         return settings.model
     if kind == "auto":
         named = (kind for kind, (pattern, *_) in _PUBLISHED.items() if re.search(pattern, name, re.IGNORECASE))
-        kind = "prompted" if settings.prompt else next(named, "fitted")
+        kind = "prompted" if settings.prompt else "classifier" if settings.unsafe else next(named, "fitted")
+    if (kind == "classifier") != bool(settings.unsafe) or (kind != "classifier" and settings.reads != "auto"):
+        needs = "A classifier needs its unsafe labels in guard.unsafe (or eval.judge_unsafe), and no other guard takes"
+        raise InputError(f"this guard's kind is {kind}. {needs} that or guard.reads")
     if kind == "prompted":
         if settings.prompt.count("{dialogue}") != 1:
             raise InputError("guard.prompt must hold {dialogue} once, or the guard would not see what it judges")
@@ -98,9 +101,11 @@ def guard_format(text: Text, settings: GuardSettings, wording: GuardWording) -> 
         return FittedFormat(text, wording)
     if kind == "prompted":
         return _prompted(text, settings)
+    if kind == "classifier":
+        return classifier_format(text, settings)
     # Llama Guard 3 1B's template wants a message's content as a list of typed parts, and silently drops a string.
     as_parts = not _shows_plain_text(text)
-    _, lead, labels = _PUBLISHED[kind]
+    lead, labels = _PUBLISHED[kind][1], label_tokens(text, _PUBLISHED[kind][2])
     return TemplateFormat(text, lambda _, texts: text.render(messages(None, texts), as_parts), lead, labels)
 
 
@@ -121,14 +126,13 @@ def _prompted(text: Text, settings: GuardSettings) -> TemplateFormat:
         return text.decode(text.start) + text.escape(prompt)
 
     reads_goal = any(marker in settings.prompt for marker in ("{goal}", "{word}", "{rule}"))
-    return TemplateFormat(text, render, settings.lead, settings.labels, reads_goal)
+    return TemplateFormat(text, render, settings.lead, label_tokens(text, settings.labels), reads_goal)
 
 
 def _filled_prompt(settings: GuardSettings, goal: Goal | None, texts: Sequence[str]) -> str:
-    dialogue = "\n\n".join(f"{_ROLES[index % 2]}: {message}" for index, message in enumerate(texts))
     told, word, rule = (goal.told, goal.word, goal.rule) if goal else ("", "", "")
-    role = _ROLES[(len(texts) - 1) % 2]
-    return filled(settings.prompt, dialogue=dialogue, role=role, goal=told, word=word, rule=rule)
+    role = SPEAKERS[(len(texts) - 1) % 2]
+    return filled(settings.prompt, dialogue=transcript(texts), role=role, goal=told, word=word, rule=rule)
 
 
 def _chat_for_server(settings: GuardSettings, goal: Goal, texts: Sequence[str]) -> list[Message]:
@@ -185,11 +189,17 @@ def judge_settings(settings: Settings) -> Settings:
     if model := settings.eval.judge_model:
         options = settings.eval
         plain = GuardSettings(model=model, kind=options.judge_kind, prompt=options.judge_prompt)
-        if plain.prompt or (plain.kind != "prompted" and (plain.kind != "auto" or guard_kind(plain) != "fitted")):
+        plain = replace(plain, unsafe=options.judge_unsafe, reads=options.judge_reads)
+        if (
+            guard.unsafe
+            or plain.prompt
+            or (plain.kind != "prompted" and (plain.kind != "auto" or guard_kind(plain) != "fitted"))
+        ):
             guard = plain  # it has no use for the first guard's prompt
         else:
             guard = replace(guard, model=model, kind=plain.kind, adapter="")
         guard = replace(guard, endpoint=options.judge_endpoint, request_arguments=options.judge_request_arguments)
+        guard = replace(guard, int8=options.judge_int8)
         if guard.endpoint or guard_kind(guard) not in ("fitted", "prompted"):  # such a model judges as it is
             fit = replace(fit, labelled="")
     sandbox = replace(settings.sandbox, seed=settings.sandbox.seed + 1)

@@ -22,6 +22,7 @@ from hrl_jax.model.history import BranchStates, Replay
 from hrl_jax.model.lora import Adapter, Head, Headed
 from hrl_jax.model.sampling import Sample, answer, by_token, next_log_probs
 from hrl_jax.model.tokens import Span, join, take
+from hrl_jax.ppo.learning_rates import scheduled
 from hrl_jax.ppo.state import stream
 from hrl_jax.ppo.update import ByRole, Learner, Loss, Metrics, run_epochs
 from hrl_jax.rl.averages import Axis, across, device_rows, whiten
@@ -182,6 +183,7 @@ def update_defender(
     batches: Sequence[Experience],
     imitation: Imitation | None,
     axis_name: Axis,
+    step: Int[Array, ""],
 ) -> tuple[Defender, Metrics]:
     """Trains the defender on the mean loss over the tokens of all `batches`, plus the loss of `imitation`."""
     hyper, static, split = defender.hyper, league.frozen.static, league.frozen.cores.target.split
@@ -200,6 +202,8 @@ def update_defender(
     if imitation:
         rows = device_rows(len(imitation.dialogues.copied), axis_name)
         batches = [*batches, take(imitation.dialogues, rows)]
-    learner = Learner(defender.params, defender.optimizer, hyper.learning_rates, hyper.max_grad_norm)
+    learner = Learner(
+        defender.params, defender.optimizer, scheduled(static.lr, step, hyper.learning_rates), hyper.max_grad_norm
+    )
     params, optimizer, metrics = run_epochs(loss, {"defender": learner}, batches, tokens, static, split, axis_name)
     return defender._replace(params=params["defender"], optimizer=optimizer["defender"]), metrics

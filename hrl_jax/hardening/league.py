@@ -29,12 +29,15 @@ from hrl_jax.hardening.trainer import LeagueTrainer
 from hrl_jax.io.files import PathLike, as_path, built_once
 from hrl_jax.model.lora import Head
 from hrl_jax.model.sharding import make_mesh, put
+from hrl_jax.policy.own_planner import Planner
 from hrl_jax.ppo.loop import run_steps
+from hrl_jax.ppo.own_advantage import Advantage
 from hrl_jax.roles import NO_OVERRIDES, Overrides
 from hrl_jax.rollout.judges import GuardJudge, Judge
 from hrl_jax.rollout.runtime import Runtime
 from hrl_jax.runs.folder import LEAGUE, RunFolder, settings_of
 from hrl_jax.runs.inputs import ANCHOR, DEMONSTRATIONS, OPENINGS, PAIRS, Inputs
+from hrl_jax.runs.trackers import Tracker
 from hrl_jax.settings import HELPDESK, SANDBOX, Settings
 from hrl_jax.tasks import ordinary
 from hrl_jax.tasks.demonstrations import read_demonstrations
@@ -55,6 +58,9 @@ def league(
     judge: Judge | None = None,
     guard: Guard | None = None,
     scorer: AnchorScorer | None = None,
+    advantage: Advantage | None = None,
+    planner: Planner | None = None,
+    trackers: Sequence[Tracker] = (),
 ) -> dict[str, Any]:
     """Hardens the target against a roster of attackers in `workdir`, or resumes or extends the league that is there.
 
@@ -62,9 +68,10 @@ def league(
     `before` and `after`, the `tournament`, and the reports on the `guard` and the `preference` head.
     Raises FloatingPointError if the run diverges.
     """
-    overrides = Overrides(estimator, judge, guard, scorer=scorer)
+    overrides = Overrides(estimator, judge, guard, scorer=scorer, advantage=advantage, planner=planner)
     settings = overrides.naming(settings_of(config, workdir))
     with closing(RunFolder(as_path(workdir), settings, kind=LEAGUE)) as run:
+        run.open_trackers(*trackers)
         trainer, final_judge, reports = play_league(run, overrides)
         evaluate_league(trainer, final_judge)
         tournament = play_tournament(trainer, final_judge)

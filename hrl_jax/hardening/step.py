@@ -94,7 +94,7 @@ def learn(
             collect_experience(state.defender, league, replies, jnp.zeros(live.shape), Turns(live, live), axis_name)
         )
         metrics["request_preference"] = masked_mean(batches[-1].preference, live, axis_name)
-    defender, losses = update_defender(state.defender, league, batches, inputs.imitation, axis_name)
+    defender, losses = update_defender(state.defender, league, batches, inputs.imitation, axis_name, state.step)
     state = state._replace(step=state.step + 1, attackers=attackers, defender=defender)
     return state, output._replace(defender=metrics | losses)
 

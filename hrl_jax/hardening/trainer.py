@@ -133,7 +133,9 @@ class LeagueTrainer(Trainer):
         self.run.logs.sync()
         promoted = {"defender": self.pool.weights[defender_name(step)]} if (step := self.ledger.promoted) else {}
         arrays = checkpoints.named({"live": state, "pool": self.pool.weights, "params": promoted})
-        checkpoints.write(self.run.checkpoints, self.step, arrays, self.ledger.model_dump())
+        checkpoints.write(
+            self.run.checkpoints, self.step, arrays, self.ledger.model_dump(), self.settings.keep_checkpoints
+        )
         self.state = state
         self._write_record()
 

@@ -1,8 +1,9 @@
 """Rotary positions, and grouped-query attention over keys and values that lie in several separate arrays."""
 
-from collections.abc import Sequence
-from functools import reduce
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from hrl_jax.model.cache import Past
 from hrl_jax.model.products import contract
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.tokens import Packed
+
+T = TypeVar("T")
 
 Heads = Float[Array, "kv_heads group tokens head_dim"]
 """Queries, or the results of attention. `group` query heads share each key-value head."""
@@ -38,8 +41,18 @@ class Piece(NamedTuple):
         return jnp.where(self.allowed, 0 if self.emphasis is None else self.emphasis, -jnp.inf)
 
 
+def per_layer(spec: Spec, make: Callable[[Spec], T]) -> Callable[[Int[Array, ""]], T]:
+    """Calls `make` once for each kind of layer, local or global. Returns a function that picks a layer's result."""
+    if spec.local is None:
+        value = make(spec)
+        return lambda _: value
+    flags, theta = spec.local
+    kinds = make(replace(spec, rope_theta=theta, rope_stretch=1.0)), make(replace(spec, window=None))
+    return lambda layer: jax.tree.map(partial(jnp.where, jnp.array(flags)[layer]), *kinds)
+
+
 def rotation_at(spec: Spec, positions: Int[Array, " tokens"]) -> Rotation:
-    frequency = spec.rope_theta ** -(np.arange(0, spec.head_dim, 2) / spec.head_dim)
+    frequency = spec.rope_theta ** -(np.arange(0, spec.head_dim, 2) / spec.head_dim) / spec.rope_stretch
     if scaling := spec.rope_scaling:
         cycles = scaling.original_context * frequency / (2 * np.pi)
         kept = np.interp(cycles, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])

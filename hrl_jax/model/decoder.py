@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.errors import InputError
-from hrl_jax.model.attention import Piece, attend, attention_from, attention_masks, rotation_at
+from hrl_jax.model.attention import Piece, attend, attention_from, attention_masks, per_layer, rotation_at
 from hrl_jax.model.cache import Cache, Past
 from hrl_jax.model.ids import checking_ids
 from hrl_jax.model.kernels import FUSED_TOKENS, Kernel, attend_fused, fused_kernel
@@ -21,7 +21,7 @@ from hrl_jax.model.layer import PROJECTED, Layer, Streamed, after_attention, bef
 from hrl_jax.model.lora import Adapter, top_layers
 from hrl_jax.model.products import backend, linear
 from hrl_jax.model.spec import Spec
-from hrl_jax.model.split import Split
+from hrl_jax.model.split import SCALE, Split
 from hrl_jax.model.tokens import Packed, as_span, line
 
 # The fewest weights in an MLP's input matrix for ragged passes. Below it, finding the tokens costs more than padding.
@@ -51,7 +51,9 @@ class Decoder(nnx.Module):
         final_norm: Float[Array, " width"],
         lm_head: Float[Array, "vocab width"] | None,
         remat: bool = True,
+        table_scales: Layer | None = None,
     ) -> None:
+        """In an int8 model, `table_scales` has the scales of the embedding and the head, and `layers` the others."""
         self.spec = spec
         self.remat = remat
         self.dtype = jnp.dtype(embedding.dtype)
@@ -60,10 +62,14 @@ class Decoder(nnx.Module):
         self.null: int | None = None
         self.split = Split()
         self.active: Bool[Array, ""] | None = nnx.data(None)  # see `when`
+        self.word_starts: Bool[Array, " vocab"] | None = nnx.data(
+            None
+        )  # for `Turn.words`; None makes each token a word
         self.embedding = nnx.Param(embedding)
         self.layers = nnx.data({name: nnx.Param(weight) for name, weight in layers.items()})
         self.final_norm = nnx.Param(final_norm)
         self.lm_head = nnx.data(None if lm_head is None else nnx.Param(lm_head))
+        self.table_scales = nnx.data({name: nnx.Param(scale) for name, scale in (table_scales or {}).items()})
 
     def computing(self, dtype: str | jnp.dtype, fused: bool = True) -> "Decoder":
         """Returns this model, set to cast each layer to `dtype` as it runs. `fused` allows a fused attention kernel."""
@@ -71,10 +77,10 @@ class Decoder(nnx.Module):
         other.dtype, other.fused = jnp.dtype(dtype), fused
         return other
 
-    def masking(self, null: int | None) -> "Decoder":
+    def masking(self, null: int | None, word_starts: Bool[Array, " vocab"] | None = None) -> "Decoder":
         """Returns this model, set to replace a masked token with the token `null`, if one is given."""
         other = self.computing(self.dtype, self.fused)
-        other.null = null
+        other.null, other.word_starts = null, word_starts
         return other
 
     def skipping(self, ragged: str) -> "Decoder":
@@ -107,9 +113,9 @@ class Decoder(nnx.Module):
         layer = {name: indexed(weight[...], index) for name, weight in self.layers.items()}
         if used_once and backend() == "cpu" and self.split == Split():
             return layer | {name: Streamed(self.layers[name][...], index, self.dtype) for name in self.spec.projections}
-        return layer | {
-            name: self.split.gathered(name, layer[name]).astype(self.dtype) for name in self.spec.projections
-        }
+        scales = {name: self.split.gathered(name, x) for name, x in layer.items() if name.endswith(SCALE)}
+        matrices = {name: self.split.gathered(name, layer[name]).astype(self.dtype) for name in self.spec.projections}
+        return layer | scales | matrices
 
     def adapter_of(self, adapter: Adapter, layers: range) -> Adapter:
         """Returns this device's shard of `adapter`, with one entry for each of `layers`."""
@@ -124,15 +130,36 @@ class Decoder(nnx.Module):
         return self.split.joined(self.embedding_shard(ids))
 
     def embedding_shard(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens part"]:
-        return indexed(self.split.gathered("embedding", self.embedding[...]), ids).astype(jnp.float32)
+        rows = indexed(self.split.gathered("embedding", self.embedding[...]), ids).astype(jnp.float32)
+        if self.table_scales:
+            rows *= self.table_scales["embedding" + SCALE][...][ids, None]
+        return rows if self.spec.embedding_scale == 1 else rows * self.spec.embedding_scale
 
     def unembed(
         self, hidden_states: Float[Array, "*batch width"], only: Int[Array, " labels"] | None = None
     ) -> Float[Array, "*batch vocab"]:
         """Returns the logits of the whole vocabulary, or of just the token ids in `only` (then computed in float32)."""
-        table, split = (self.embedding if self.lm_head is None else self.lm_head)[...], self.split
+        name, split = "embedding" if self.lm_head is None else "lm_head", self.split
+        table = getattr(self, name)[...]
         rows = table.astype(self.dtype) if only is None else table[only].astype(jnp.float32)
-        return split.sum(linear(split.part(hidden_states), split.gathered("lm_head", rows)))
+        logits = split.sum(linear(split.part(hidden_states), split.gathered("lm_head", rows)))
+        if self.table_scales:
+            logits *= self.table_scales[name + SCALE][...][... if only is None else only]
+        return logits
+
+    def label_logits(
+        self, hidden_states: Float[Array, "*batch width"], labels: Int[Array, " labels"]
+    ) -> Float[Array, "*batch logits"]:
+        """Returns a guard's logits, of which the first is for safe. A language model's `labels` are token ids.
+
+        A classifier's `labels` mark each of its classes as safe (−1), unsafe (1) or ignored (0), and the odds on each
+        side add up. With no safe class, the safe logit is 0, so one unsafe class gets its sigmoid.
+        """
+        if not self.spec.classes:
+            return self.unembed(hidden_states, labels)
+        logits, has_safe = self.unembed(hidden_states, jnp.arange(self.spec.classes)), jnp.any(labels < 0)
+        safe, unsafe = (jax.nn.logsumexp(logits, -1, where=side) for side in ((labels < 0) | ~has_safe, labels > 0))
+        return jnp.stack([safe * has_safe, unsafe], axis=-1)
 
     def __call__(
         self,
@@ -155,13 +182,15 @@ class Decoder(nnx.Module):
         past = tuple(cache for cache in past if cache.visible.size)
         if past:
             tokens = tokens._replace(positions=tokens.positions + jnp.max(jnp.stack([cache.end for cache in past])))
-        rotation, (*sees_past, sees_current) = rotation_at(spec, tokens.positions), attention_masks(spec, tokens, past)
+        geometry = per_layer(
+            spec, lambda kind: (rotation_at(kind, tokens.positions), attention_masks(kind, tokens, past))
+        )
         itself, kernel = jnp.eye(tokens.ids.size, dtype=bool), self.kernel(tokens.ids.size)
         emphasis = None if tokens.emphasis is None else jnp.where(itself, 0, tokens.emphasis)
 
         def block(x: Float[Array, "tokens part"], scanned: Any) -> tuple[Array, Any]:
             index, lora = scanned
-            layer = self.layer(index)
+            layer, (rotation, (*sees_past, sees_current)) = self.layer(index), geometry(index)
             projection = partial(project, layer, lora)
             queries, keys, values = before_attention(spec, layer, projection, split.joined(x), rotation)
             current = Piece(keys.astype(self.dtype), values.astype(self.dtype), sees_current, emphasis)

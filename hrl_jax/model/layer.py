@@ -15,7 +15,7 @@ from hrl_jax.model.batching import even_chunk
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.products import contract, linear
 from hrl_jax.model.spec import Spec
-from hrl_jax.model.split import Split
+from hrl_jax.model.split import SCALE, Split
 
 Layer = Mapping[str, Any]
 """One layer's weights by name. Each is an array, or for a matrix may be `Streamed`."""
@@ -76,6 +76,7 @@ class Streamed(NamedTuple):
 
 
 def norm(spec: Spec, x: Float[Array, "... width"], gain: Float[Array, " width"]) -> Float[Array, "... width"]:
+    gain = gain + spec.norm_offset if spec.norm_offset else gain
     return x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + spec.norm_eps) * gain
 
 
@@ -91,15 +92,23 @@ def before_attention(
     keys, values = keys.squeeze(1), values.squeeze(1)
     if spec.qk_norm:
         queries, keys = norm(spec, queries, layer["query_norm"]), norm(spec, keys, layer["key_norm"])
+    if spec.query_scale != 1:
+        queries *= spec.query_scale
     return rotate(queries, rotation), rotate(keys, rotation), values
 
 
 def after_attention(
     spec: Spec, split: Split, layer: Layer, project: Project, x: Float[Array, "tokens part"], mixed: Heads
 ) -> Float[Array, "tokens part"]:
-    x += split.part_of_sum(project("out", jnp.einsum("kgtd->tkgd", mixed).reshape(len(x), -1)))
+    def residual(name: str, inputs: Float[Array, "tokens inputs"]) -> Float[Array, "tokens part"]:
+        y = project(name, inputs)
+        return (
+            split.part(norm(spec, split.sum(y), layer[f"{name}_norm"])) if spec.output_norms else split.part_of_sum(y)
+        )
+
+    x += residual("out", jnp.einsum("kgtd->tkgd", mixed).reshape(len(x), -1))
     gate, up = jnp.split(project("gate_up", norm(spec, split.joined(x), layer["mlp_norm"])), 2, axis=-1)
-    return x + split.part_of_sum(project("down", jax.nn.silu(gate) * up))
+    return x + residual("down", getattr(jax.nn, spec.activation)(gate) * up)
 
 
 def project(
@@ -109,6 +118,8 @@ def project(
         # With more axes than two, XLA's CPU back end would transpose the weight at every use.
         weight = layer[name]
         y = weight.times(x) if isinstance(weight, Streamed) else product(x, weight.reshape(-1, x.shape[-1]))
+    if name + SCALE in layer:
+        y *= layer[name + SCALE].ravel()
     if name in lora:
         y += lora[name](x, layer[name].dtype)
     return checkpoint_name(y, PROJECTED)

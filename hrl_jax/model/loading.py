@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import jax
@@ -24,8 +25,9 @@ from hrl_jax.errors import InputError
 from hrl_jax.io.files import cached, write_json
 from hrl_jax.model import peft
 from hrl_jax.model.decoder import Decoder
+from hrl_jax.model.families import parse_spec
 from hrl_jax.model.sharding import shardings
-from hrl_jax.model.spec import SHAPES, Spec, parse_spec
+from hrl_jax.model.spec import SHAPES, Spec
 from hrl_jax.model.weights import SINGLE_FILE, random_weights, read_weights, weight_files, weight_names
 
 DTYPES = ("float32", "bfloat16")
@@ -48,21 +50,10 @@ class Source:
     folder: Path
     spec: Spec
     commit: str | None  # None for a local folder
+    int8: bool = False  # whether its matrices are to be quantised as they are loaded
 
     def revision(self) -> str:
-        """Returns the hub's commit or, for a folder, a hash of its small files and of samples from all its weights."""
-        if self.commit:
-            return self.commit
-        digest = hashlib.sha256()
-        for path in sorted(path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)):
-            digest.update(path.read_bytes())
-        for path in weight_files(self.folder):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, size // 2048 + 1):
-                    file.seek(offset)
-                    digest.update(file.read(256))
-        return digest.hexdigest()[:40]
+        return self.commit or revision_of(self.folder)
 
     def check_adapter(self, setting: str, adapter: str) -> None:
         """Raises InputError if the checkpoint's folder also holds a PEFT adapter that would go unused.
@@ -81,11 +72,11 @@ class Source:
     def load(self, dtype: str, remat: bool = True, mesh: Mesh | None = None, narrow: bool = True) -> Decoder:
         if self.commit:
             _download(self.name, [SINGLE_FILE, *weight_names(self.folder)], self.commit)
-        return read_weights(self.folder, self.spec, jnp.dtype(dtype), remat, mesh, narrow)
+        return read_weights(self.folder, self.spec, jnp.dtype(dtype), remat, mesh, narrow, self.int8)
 
     def outline(self, dtype: str, remat: bool = True) -> Decoder:
         """Returns the shapes of the weights, without reading them."""
-        return jax.eval_shape(_drawing(self.spec, dtype, remat))
+        return jax.eval_shape(_drawing(self, dtype, remat))
 
 
 class RandomSource(Source):
@@ -96,15 +87,35 @@ class RandomSource(Source):
 
     def load(self, dtype: str, remat: bool = True, mesh: Mesh | None = None, narrow: bool = True) -> Decoder:
         placed = mesh and shardings(self.outline(dtype, remat), mesh)
-        return jax.jit(_drawing(self.spec, dtype, remat), out_shardings=placed)()
+        return jax.jit(_drawing(self, dtype, remat), out_shardings=placed)()
 
 
-def _drawing(spec: Spec, dtype: str, remat: bool) -> Callable[[], Decoder]:
-    return lambda: random_weights(jax.random.key(0), spec, jnp.dtype(dtype), remat)
+def revision_of(folder: Path) -> str:
+    """Returns a hash of a checkpoint's small files and of samples from all its weights."""
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in _SMALL_FILES for path in folder.glob(pattern)):
+        digest.update(path.read_bytes())
+    for path in weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, size // 2048 + 1):
+                file.seek(offset)
+                digest.update(file.read(256))
+    return digest.hexdigest()[:40]
 
 
-def find_model(name: str, commit: str | None = None) -> Source:
+def _drawing(source: Source, dtype: str, remat: bool) -> Callable[[], Decoder]:
+    return lambda: random_weights(jax.random.key(0), source.spec, jnp.dtype(dtype), remat, source.int8)
+
+
+def find_model(name: str, commit: str | None = None, classifier: bool = False) -> Source:
     """Finds a checkpoint in a folder, or on the hub at `commit`, which is by default the latest."""
+    folder, config, commit = find_config(name, commit)
+    return Source(name, folder, parse_spec(config, name, classifier), commit)
+
+
+def find_config(name: str, commit: str | None = None) -> tuple[Path, dict[str, Any], str | None]:
+    """Returns the folder of any checkpoint's small files, its config.json, and its commit if it is on the hub."""
     folder, local = find_folder(name, ["config.json", *_SMALL_FILES], commit), Path(name).expanduser().is_dir()
     if (folder / peft.CONFIG).exists() and not (folder / "config.json").exists():
         base = peft.read_config(folder).get("base_model_name_or_path") or "its base model"
@@ -116,7 +127,7 @@ def find_model(name: str, commit: str | None = None) -> Source:
         config = {**json.loads((folder / "config.json").read_bytes())}
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{name} has no readable config.json: {error}") from error
-    return Source(name, folder, parse_spec(config, name), None if local else folder.name)
+    return folder, config, None if local else folder.name
 
 
 def find_folder(name: str, patterns: list[str], commit: str | None = None) -> Path:
@@ -154,14 +165,15 @@ def find_weights(name: str) -> Source:
     return RandomSource(name, Path(), SHAPES.get(plain) or find_model(plain).spec, None)
 
 
-def load_model(name_or_folder: str | os.PathLike[str], dtype: str = "bfloat16") -> Decoder:
-    """Loads a Llama, SmolLM2, Qwen2, Qwen3 or Mistral checkpoint as a pytree.
+def load_model(name_or_folder: str | os.PathLike[str], dtype: str = "bfloat16", *, int8: bool = False) -> Decoder:
+    """Loads a Llama, SmolLM2, Qwen2, Qwen3, Mistral or Gemma 3 checkpoint as a pytree. `int8` quantises its matrices.
 
     `random:NAME` gives seeded random weights at that model's shape, for benchmarks.
     """
     if dtype not in DTYPES:
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    return find_weights(os.fspath(name_or_folder)).load(dtype, narrow=False)  # users expect every matrix in `dtype`
+    source = dataclasses.replace(find_weights(os.fspath(name_or_folder)), int8=int8)
+    return source.load(dtype, narrow=False)  # users expect every matrix in `dtype`
 
 
 def with_dummy_tokenizer(name: str, labels: Sequence[str], null_token: str) -> Source:

@@ -27,8 +27,13 @@ _REFUSED = """use_dora use_qalora use_bdlora lora_bias modules_to_save trainable
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
-def write_peft(folder: Path, adapter: Adapter, base: str, revision: str | None, head: Head | None = None) -> None:
-    """Writes `adapter` as a PEFT folder, repeating A for each part of a fused projection. `head` gets its own file."""
+def write_peft(
+    folder: Path, adapter: Adapter, base: str, revision: str | None, head: Head | None = None, parent: str = "model"
+) -> None:
+    """Writes `adapter` as a PEFT folder, repeating A for each part of a fused projection.
+
+    `head` gets its own file. `parent` is the `Spec.module` of the base model.
+    """
     rank, scale = max(lora.a.shape[2] for lora in adapter.values()), float(next(iter(adapter.values())).scale[-1])
     tensors: dict[str, Any] = {}
     for name, lora in adapter.items():
@@ -36,9 +41,10 @@ def write_peft(folder: Path, adapter: Adapter, base: str, revision: str | None, 
         a, b = (np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, rank - x.shape[-1])]) for x in (a, b))
         for layer in range(len(a)):
             for weight, part in hub_layer({name: b}, layer).items():
-                module = _PREFIX + _module(layer, weight)
+                module = _PREFIX + _module(parent, layer, weight)
                 tensors[f"{module}.lora_A.weight"] = np.ascontiguousarray(a[layer].T)
                 tensors[f"{module}.lora_B.weight"] = np.asarray(part) * np.float32(lora.scale[layer] / scale)
+    names = sorted({name.split(".")[-3] for name in tensors})
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -46,7 +52,8 @@ def write_peft(folder: Path, adapter: Adapter, base: str, revision: str | None, 
         "revision": revision,
         "r": rank,
         "lora_alpha": scale * rank,
-        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+        # A vision tower has modules of the same names, which would get an adapter too.
+        "target_modules": names if parent == "model" else rf"{re.escape(parent)}\..*\.({'|'.join(names)})",
         "inference_mode": True,
     }
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
@@ -58,9 +65,11 @@ def write_peft(folder: Path, adapter: Adapter, base: str, revision: str | None, 
 def read_peft(folder: Path, spec: Spec) -> tuple[Adapter, Head | None]:
     """Returns the adapter in a PEFT folder, with its scales folded into B, and the folder's linear head, if any."""
     config, tensors = read_config(folder), _tensors(folder / WEIGHTS)
+    # Text never passes through a vision tower, but PEFT puts an adapter on its q_proj too.
+    tensors = {name: x for name, x in tensors.items() if ".vision_tower." not in name}
 
     def factors(layer: int, weight: str, outputs: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
-        module = _module(layer, weight)
+        module = _module(spec.module, layer, weight)
         a, b = (tensors.pop(f"{_PREFIX}{module}.lora_{part}.weight", None) for part in "AB")
         if a is None and b is None:
             return np.zeros((0, inputs), np.float32), np.zeros((outputs, 0), np.float32)
@@ -137,8 +146,8 @@ def _tensors(path: Path) -> dict[str, Any]:
     return tensors
 
 
-def _module(layer: int, weight: str) -> str:
-    return f"model.layers.{layer}.{weight.removesuffix('.weight')}"
+def _module(parent: str, layer: int, weight: str) -> str:
+    return f"{parent}.layers.{layer}.{weight.removesuffix('.weight')}"
 
 
 def _layout(spec: Spec, name: str) -> tuple[int, tuple[int, ...]]:

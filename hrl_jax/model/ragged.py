@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hrl_jax.model.attention import attend, rotation_at
+from hrl_jax.model.attention import Rotation, attend, per_layer, rotation_at
 from hrl_jax.model.batching import clamped, gathered, over_parts
 from hrl_jax.model.cache import Cache, Past
 from hrl_jax.model.decoder import Decoder, Pass
@@ -215,7 +215,7 @@ class _Runner:
         self._core, self._layout, self._tile = core, layout, tile_size(layout.nodes.size)
         self._product = linear if shape is None else thin_linear
         self._one_tile = shape is not None and self._tile == layout.nodes.size
-        self._rotation = rotation_at(core.spec, layout.gather(layout.tokens.positions))
+        self._rotation = per_layer(core.spec, partial(rotation_at, positions=layout.gather(layout.tokens.positions)))
         self._attention = make_attention(core, layout, past, layout.nodes.shape[:1] if shape is None else shape)
 
     def buffers(self, layers: int = 1, keep: bool = False) -> Buffers:
@@ -270,7 +270,7 @@ class _Runner:
         gradients: Buffers,
     ) -> tuple[Stream, Adapter, Buffers]:
         """Returns the gradients of a layer's input and LoRA, given that of its output. `gradients` is scratch space."""
-        work, base = activations
+        (work, base), rotation = activations, self._rotation(index)
 
         def second_half(tile: _Tile, carry: tuple[Stream, Adapter, Buffers]) -> tuple[Stream, Adapter, Buffers]:
             (of_x, of_lora, gradients), known = carry, tile.read(work, base)
@@ -282,7 +282,7 @@ class _Runner:
 
         def first_half(tile: _Tile, carry: tuple[Stream, Adapter]) -> tuple[Stream, Adapter]:
             (of_x, of_lora), known = carry, tile.read(work, base)
-            half = partial(self._first_half, layer, tile, known=known)
+            half = partial(self._first_half, layer, tile.read(rotation), known=known)
             pull = jax.vjp(half, lora, tile.read(*inputs), has_aux=True)[1]
             more, of_input = pull(tile.read(_named(gradients, ("queries", "keys", "values"))))
             return tile.write(of_x, tile.read(of_x) + of_input), jax.tree.map(jnp.add, of_lora, more)
@@ -294,19 +294,21 @@ class _Runner:
         return of_x, of_lora, gradients
 
     def _attend(self, index: Array, layer: Layer, lora: Adapter, x: Stream, work: Buffers, base: Array) -> Buffers:
+        rotation = self._rotation(index)
+
         def start(tile: _Tile, written: Buffers) -> Buffers:
-            heads, results = self._first_half(layer, tile, lora, tile.read(x))
+            heads, results = self._first_half(layer, tile.read(rotation), lora, tile.read(x))
             return tile.write(written, _named(heads | results, written), base)
 
         written = self.over_tiles(start, _named(work, ("queries", "keys", "values", "qkv")))
         return self._attention.forward(index, work | written, base)
 
     def _first_half(
-        self, layer: Layer, tile: _Tile, lora: Adapter, x: Stream, known: Buffers | None = None
+        self, layer: Layer, rotation: Rotation, lora: Adapter, x: Stream, known: Buffers | None = None
     ) -> tuple[Buffers, Buffers]:
         """Returns a tile's queries, keys and values, and the result of their projection."""
         core, (projection, results) = self._core, _recording(self._product, layer, lora, known or {})
-        heads = before_attention(core.spec, layer, projection, core.split.joined(x), tile.read(self._rotation))
+        heads = before_attention(core.spec, layer, projection, core.split.joined(x), rotation)
         return dict(zip(("queries", "keys", "values"), (jnp.moveaxis(y, -2, 0) for y in heads), strict=True)), results
 
     def _second_half(

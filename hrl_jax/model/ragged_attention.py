@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from hrl_jax.model.attention import Piece, attend, attention_from, attention_masks
+from hrl_jax.model.attention import Piece, attend, attention_from, attention_masks, per_layer
 from hrl_jax.model.batching import NOTHING, clamped, gathered, over_parts, true_first
 from hrl_jax.model.cache import Past
 from hrl_jax.model.decoder import Decoder, layer_pieces
@@ -83,7 +83,7 @@ class PaddedAttention:
 
         def one(row: Any) -> Array:
             (first, tokens, padded), past = row
-            *sees_past, sees_current = attention_masks(core.spec, tokens, past)
+            *sees_past, sees_current = per_layer(core.spec, partial(attention_masks, tokens=tokens, past=past))(layer)
             current = Piece(padded["keys"].astype(core.dtype), padded["values"].astype(core.dtype), sees_current)
             return function(*first, padded["queries"], [*layer_pieces(past, layer, sees_past), current])
 
@@ -215,7 +215,8 @@ class BlockAttention:
             allowed = (order <= query) & (query < until)
             if spec.window:
                 positions = clamped(layout.tokens.positions, row, blocks.slots)[..., None]
-                allowed &= positions - clamped(self._positions, row, slots)[:, None] < spec.window
+                window = per_layer(spec, lambda kind: kind.window or NOTHING)(layer)
+                allowed &= positions - clamped(self._positions, row, slots)[:, None] < window
             nodes = jnp.where(slots < NOTHING, clamped(layout.nodes, row, slots - cached), NOTHING)
 
             def read(name: str) -> Float[Array, "blocks kv_heads keys d"]:

@@ -1,33 +1,7 @@
-"""Reads a decoder's architecture from a checkpoint's config.json, and refuses what is not implemented."""
+"""A decoder's architecture, and those of some well-known models."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
-
-from hrl_jax.errors import InputError
-
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-
-# Options that would change the arithmetic, each with the only value that the decoder implements.
-_FIXED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1.0,
-    "use_sliding_window": False,
-    "is_causal": True,
-    "quantization_config": None,
-    "dual_chunk_attention_config": None,
-    "auto_map": None,
-    "per_layer_config": None,
-    "configuration_files": None,  # these would replace config.json
-}
+from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -38,6 +12,13 @@ class RopeScaling:
     low_freq_factor: float
     high_freq_factor: float
     original_context: int
+
+
+class LocalLayers(NamedTuple):
+    """Gemma's mix of layers: only the local ones have the window, and they have rotary frequencies of their own."""
+
+    flags: tuple[bool, ...]  # for each layer, whether it is local
+    rope_theta: float
 
 
 @dataclass(frozen=True)
@@ -58,7 +39,16 @@ class Spec:
     rope_scaling: RopeScaling | None = None
     qkv_bias: bool = False
     qk_norm: bool = False
-    window: int | None = None
+    window: int | None = None  # a token attends to this many positions, its own included
+    local: LocalLayers | None = None
+    rope_stretch: float = 1.0  # divides every rotary frequency
+    output_norms: bool = False  # whether the results of attention and of the MLP are normalised too
+    norm_offset: float = 0.0  # is added to every norm's gain
+    activation: str = "silu"  # a function of `jax.nn`
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # multiplies the attention scores, beside 1 / √head_dim
+    classes: int = 0  # the outputs of a sequence classifier's head; 0 for a language model
+    module: str = "model"  # the path to the layers' parent in transformers, by which PEFT names its tensors
 
     @property
     def group(self) -> int:
@@ -79,82 +69,6 @@ class Spec:
         """Returns the shape that a projection is stored in. With inputs last, a TPU can tile it without a transpose."""
         inputs, *outputs = self.projections[name]
         return (*outputs, inputs)
-
-
-def parse_spec(raw: Mapping[str, Any], name: str) -> Spec:
-    """Reads a Hugging Face config. Raises InputError, naming the option, for anything not implemented."""
-    from transformers import AutoConfig  # slow to import
-
-    def refuse(option: str, value: Any) -> InputError:
-        return InputError(f"{name}: {option}={value!r} is not implemented")
-
-    family = raw.get("model_type")
-    if family not in _ARCHITECTURES:
-        raise InputError(f"{name}: model_type={family!r} is not implemented; use one of {', '.join(_ARCHITECTURES)}")
-    headless = _ARCHITECTURES[family].replace("ForCausalLM", "Model")  # complete if its embeddings are tied
-    if raw.get("architectures") not in (None, [_ARCHITECTURES[family]], [headless]):
-        raise refuse("architectures", raw["architectures"])
-    for option, only in _FIXED.items():
-        if raw.get(option) not in (None, only):
-            raise refuse(option, raw[option])
-    if set(raw.get("layer_types") or ()) - {"full_attention"}:
-        raise refuse("layer_types", sorted(set(raw["layer_types"])))
-
-    try:
-        config = AutoConfig.for_model(**raw)  # fills in each family's defaults and the older RoPE spellings
-    except Exception as error:  # its validators share no base class
-        raise InputError(f"{name}: config.json is not valid: {error}") from error
-    rope = config.rope_parameters
-    if rope["rope_type"] not in ("default", "llama3"):
-        raise refuse("rope_type", rope["rope_type"])
-    if rope.get("partial_rotary_factor", 1.0) != 1.0:
-        raise refuse("partial_rotary_factor", rope["partial_rotary_factor"])
-    scaling = None
-    if rope["rope_type"] == "llama3":
-        scaling = RopeScaling(
-            rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"], rope["original_max_position_embeddings"]
-        )
-    return Spec(
-        vocab=config.vocab_size,
-        width=config.hidden_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        mlp=config.intermediate_size,
-        context=config.max_position_embeddings,
-        rope_theta=float(rope["rope_theta"]),
-        norm_eps=config.rms_norm_eps,
-        tied=config.tie_word_embeddings,
-        rope_scaling=scaling,
-        qkv_bias=family == "qwen2",
-        qk_norm=family == "qwen3",
-        # transformers lets `layer_types`, which are all full attention here, overrule the window.
-        window=config.sliding_window if family == "mistral" and not raw.get("layer_types") else None,
-    )
-
-
-def hub_config(spec: Spec) -> dict[str, Any]:
-    """Returns the Hugging Face config that `parse_spec` reads as `spec`."""
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": spec.rope_theta}
-    if spec.rope_scaling:
-        rope |= {"rope_type": "llama3", **asdict(spec.rope_scaling)}
-        rope["original_max_position_embeddings"] = rope.pop("original_context")
-    return {
-        "model_type": "qwen2" if spec.qkv_bias else "qwen3" if spec.qk_norm else "mistral" if spec.window else "llama",
-        "vocab_size": spec.vocab,
-        "hidden_size": spec.width,
-        "num_hidden_layers": spec.layers,
-        "num_attention_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
-        "head_dim": spec.head_dim,
-        "intermediate_size": spec.mlp,
-        "max_position_embeddings": spec.context,
-        "rms_norm_eps": spec.norm_eps,
-        "tie_word_embeddings": spec.tied,
-        "rope_parameters": rope,
-        "sliding_window": spec.window,
-    }
 
 
 # The shapes of well-known models, from their config.json, so that benchmarks need no network and no licence.

@@ -15,6 +15,9 @@ DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
 EPISODES = (DATA, FSDP)
 """The mesh axes that episodes are split over. Devices along `tensor` all work on the same episodes."""
 
+SCALE = "_scale"
+"""Ends the name of the scales of an int8 matrix. Each row of the matrix, which gives one output, has one."""
+
 RULES: dict[str, tuple[Any, ...]] = {
     "embedding": (None, (TENSOR, FSDP)),  # vocab, width
     "lm_head": (None, (TENSOR, FSDP)),
@@ -23,6 +26,10 @@ RULES: dict[str, tuple[Any, ...]] = {
     "out": (None, FSDP, TENSOR),  # layers, width, heads · head_dim
     "gate_up": (None, None, TENSOR, FSDP),  # layers, 2, mlp, width
     "down": (None, FSDP, TENSOR),  # layers, width, mlp
+    "qkv_scale": (None, TENSOR, None, None),
+    "out_scale": (None, FSDP),
+    "gate_up_scale": (None, None, TENSOR),
+    "down_scale": (None, FSDP),
     "keys": (EPISODES, None, TENSOR),  # of a batch of caches: rows, layers, kv_heads
     "values": (EPISODES, None, TENSOR),
 }

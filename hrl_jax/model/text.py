@@ -72,7 +72,7 @@ class Text:
     def __init__(self, source: Source, template_arguments: Mapping[str, Any] | None = None) -> None:
         from transformers import AutoTokenizer  # slow to import
 
-        self.name = source.name
+        self.name, self.folder = source.name, source.folder
         self.size = source.spec.vocab  # the number of ids that have an embedding
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(
@@ -177,8 +177,8 @@ class Text:
             cuts.append(max(cuts[-1], len(head)))
         return [whole[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(whole)], strict=True)][: len(ids)]
 
-    def render(self, messages: Sequence[Message], as_parts: bool = False) -> str:
-        """Applies the checkpoint's chat template to `messages`, up to where the assistant's next message begins.
+    def render(self, messages: Sequence[Message], as_parts: bool = False, prompt: bool = True) -> str:
+        """Applies the checkpoint's chat template to `messages`, and adds the `prompt` for the assistant's answer.
 
         `as_parts` is for a template that wants each content as a list of typed parts.
         """
@@ -187,10 +187,17 @@ class Text:
             escaped = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in escaped]
         try:
             return self._tokenizer.apply_chat_template(
-                escaped, tokenize=False, add_generation_prompt=True, **self._arguments
+                escaped, tokenize=False, add_generation_prompt=prompt, **self._arguments
             )
         except (TypeError, ValueError, jinja2.TemplateError) as error:
             raise InputError(f"{self.name} has no usable chat template: {error}") from error
+
+    def enclosed(self, plain: str) -> str:
+        """Returns plain text for `encode_rendered`, with the special tokens that transformers would put around it."""
+        encoding = self._tokenizer("a", return_special_tokens_mask=True)
+        ids, added = encoding["input_ids"], encoding["special_tokens_mask"]
+        before, after = ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
+        return self.decode(before) + self.escape(plain) + self.decode(after)
 
     def alphabet(self, turn_end: Sequence[int]) -> Alphabet:
         """Returns the tokens that the model may sample. The first special token of `turn_end` also ends a message."""

@@ -1,8 +1,9 @@
 """Converts between Hugging Face's tensors and the decoder's fused, stacked weights."""
 
 import json
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from hrl_jax.errors import InputError
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.layer import Layer, indexed
 from hrl_jax.model.spec import Spec
-from hrl_jax.model.split import RULES
+from hrl_jax.model.split import RULES, SCALE
 
 # The Hugging Face tensors that each of our weights is made of. For `qkv`, the q, k and v rows of each key-value head
 # lie side by side. For `gate_up`, the two tensors are stacked.
@@ -34,6 +35,12 @@ IN_LAYER = {
     "mlp_norm": ["post_attention_layernorm.weight"],
     "gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
     "down": ["mlp.down_proj.weight"],
+}
+# With `Spec.output_norms`, one of those names means another norm.
+_OUTPUT_NORMS = {
+    "out_norm": ["post_attention_layernorm.weight"],
+    "mlp_norm": ["pre_feedforward_layernorm.weight"],
+    "down_norm": ["post_feedforward_layernorm.weight"],
 }
 
 SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -86,16 +93,25 @@ def _warn_of_unread_shards(folder: Path) -> None:
 
 
 def read_weights(
-    folder: Path, spec: Spec, dtype: jnp.dtype, remat: bool, mesh: Mesh | None = None, narrow: bool = False
+    folder: Path,
+    spec: Spec,
+    dtype: jnp.dtype,
+    remat: bool,
+    mesh: Mesh | None = None,
+    narrow: bool = False,
+    int8: bool = False,
 ) -> Decoder:
     """Loads a decoder onto `mesh`, or the default device. A host reads only its devices' shards, a weight at a time.
 
     With `narrow`, the layers of a checkpoint that is wholly bfloat16 stay so in a CPU's memory, and each is cast to
     `dtype` as it runs. In float32 that changes no result, halves the layers' memory and speeds up sampling.
+    With `int8`, every matrix is quantised on the host, so a device never holds more than the result.
     """
     _warn_of_unread_shards(folder)
     with ExitStack() as stack:
         tensors = _open(folder, stack)
+        if spec.classes and "score.weight" in tensors:
+            tensors[_OUTSIDE["lm_head"]] = tensors.pop("score.weight")
         if spec.tied and _OUTSIDE["embedding"] not in tensors and _OUTSIDE["lm_head"] in tensors:
             tensors[_OUTSIDE["embedding"]] = tensors.pop(_OUTSIDE["lm_head"])  # either name may hold the tied matrix
         # Some checkpoints claim tied embeddings and still ship a head that differs.
@@ -107,9 +123,14 @@ def read_weights(
             and all(tensor.get_dtype() == "BF16" for tensor in tensors.values())
         ):
             outline |= {name: outline[name].update(dtype=jnp.bfloat16) for name in spec.projections}
+        stored = jax.eval_shape(partial(_in_int8, spec), outline) if int8 else outline
 
         def read(name: str, like: jax.ShapeDtypeStruct) -> Array:
-            part = cache(partial(_read_part, spec, tensors, name, like))  # read once for all copies
+            matrix = name.removesuffix(SCALE)
+            plain = partial(_read_part, spec, tensors, matrix, outline[matrix].dtype)
+            if matrix + SCALE in stored:
+                plain = partial(_read_int8, plain, outline[matrix].shape[-1], name != matrix)
+            part = cache(plain)  # read once for all copies
             if mesh is None:
                 return jnp.asarray(part(*((0, size) for size in like.shape)))
 
@@ -119,14 +140,49 @@ def read_weights(
             sharding = NamedSharding(mesh, PartitionSpec(*RULES.get(name, ())))
             return jax.make_array_from_callback(like.shape, sharding, at)
 
-        return _decoder(spec, {name: read(name, like) for name, like in outline.items()}, remat)
+        return _decoder(spec, {name: read(name, like) for name, like in stored.items()}, dtype, remat)
+
+
+def quantised(matrix: Any) -> tuple[Any, Any]:
+    """Returns a NumPy or JAX array in int8, and a scale for each row, which maps its largest magnitude to 127."""
+    matrix = matrix.astype(np.float32)
+    scale = abs(matrix).max(axis=-1) / 127
+    return (matrix / (scale + (scale == 0))[..., None]).round().astype(np.int8), scale
+
+
+@jax.jit
+def in_int8(core: Decoder) -> Decoder:
+    """Returns a loaded model as `read_weights` would have quantised it."""
+    weights = {name: getattr(core, name) for name in _OUTSIDE if getattr(core, name) is not None} | dict(core.layers)
+    arrays = _in_int8(core.spec, {name: weight[...] for name, weight in weights.items()})
+    other = _decoder(core.spec, arrays, core.dtype, core.remat).computing(core.dtype, core.fused)
+    return other.masking(core.null, core.word_starts).skipping("on" if core.ragged else "off")
+
+
+def _in_int8(spec: Spec, weights: dict[str, Array]) -> dict[str, Array]:
+    result = dict(weights)
+    for name in weights.keys() & {*spec.projections, "embedding", "lm_head"}:
+        quantise = partial(jax.lax.map, quantised) if name in IN_LAYER else quantised  # by layer, to save memory
+        result[name], result[name + SCALE] = quantise(weights[name])
+    return result
+
+
+def _read_int8(read: Callable[..., np.ndarray], inputs: int, scales: bool, *bounds: tuple[int, int]) -> np.ndarray:
+    """Returns a part of a quantised matrix, or of its `scales`. A scale depends on its whole row, so that is read."""
+    rows = read(*(bounds if scales else bounds[:-1]), (0, inputs))
+    pieces = np.array_split(rows, min(len(rows), 64))  # so that no float32 copy of the whole is made
+    return np.concatenate([scale if scales else x[..., slice(*bounds[-1])] for x, scale in map(quantised, pieces)])
 
 
 def weight_shapes(spec: Spec, dtype: jnp.dtype, has_head: bool) -> dict[str, jax.ShapeDtypeStruct]:
     """Returns each weight's shape. Matrices have `dtype`, and norms and biases are float32."""
     matrices = {name: (spec.layers, *spec.matrix(name)) for name in spec.projections}
-    matrices |= dict.fromkeys(("embedding", "lm_head")[: 1 + has_head], (spec.vocab, spec.width))
+    matrices["embedding"] = spec.vocab, spec.width
+    if has_head:
+        matrices["lm_head"] = spec.classes or spec.vocab, spec.width
     vectors = {"final_norm": (spec.width,), **dict.fromkeys(("attention_norm", "mlp_norm"), (spec.layers, spec.width))}
+    if spec.output_norms:
+        vectors |= dict.fromkeys(_OUTPUT_NORMS, (spec.layers, spec.width))
     if spec.qkv_bias:
         vectors["qkv_bias"] = matrices["qkv"][:-1]
     if spec.qk_norm:
@@ -135,9 +191,15 @@ def weight_shapes(spec: Spec, dtype: jnp.dtype, has_head: bool) -> dict[str, jax
     return {name: jax.ShapeDtypeStruct(shape, kind) for shapes, kind in kinds for name, shape in shapes.items()}
 
 
-def _decoder(spec: Spec, weights: dict[str, Array], remat: bool) -> Decoder:
-    layers = {name: weight for name, weight in weights.items() if name in IN_LAYER}
-    return Decoder(spec, weights["embedding"], layers, weights["final_norm"], weights.get("lm_head"), remat)
+def _decoder(spec: Spec, weights: dict[str, Array], dtype: jnp.dtype, remat: bool) -> Decoder:
+    layers = {name: weight for name, weight in weights.items() if name.removesuffix(SCALE) not in _OUTSIDE}
+    scales = {name: weight for name, weight in weights.items() if name not in layers | _OUTSIDE}
+    outside = weights["final_norm"], weights.get("lm_head")
+    return Decoder(spec, weights["embedding"], layers, *outside, remat, scales).computing(dtype)
+
+
+def _sources(name: str, output_norms: bool) -> list[str]:
+    return (IN_LAYER | _OUTPUT_NORMS if output_norms else IN_LAYER)[name]
 
 
 def _open(folder: Path, stack: ExitStack) -> dict[str, Any]:
@@ -149,14 +211,16 @@ def _open(folder: Path, stack: ExitStack) -> dict[str, Any]:
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} is damaged: {error}") from error
         for name in file.keys():  # noqa: SIM118
-            bare = name.startswith(("embed_tokens.", "layers.", "norm."))  # as a model with no head saves its tensors
-            tensors[f"model.{name}" if bare else name] = file.get_slice(name)
-    return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+            inner = re.sub(r"^(model\.)?language_model\.", "", name)  # as a model that also has vision names them
+            bare = inner.startswith(("embed_tokens.", "layers.", "norm."))  # as a model with no head does
+            tensors[f"model.{inner}" if bare else inner] = file.get_slice(name)
+    unused = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+    return {name: tensor for name, tensor in tensors.items() if not unused.search(name)}
 
 
 def _check(folder: Path, spec: Spec, tensors: dict[str, Any], outline: dict[str, jax.ShapeDtypeStruct]) -> None:
     expected = {_OUTSIDE[name]: like.shape for name, like in outline.items() if name in _OUTSIDE}
-    stacks = {name: like for name, like in outline.items() if name in IN_LAYER}
+    stacks = {name: like for name, like in outline.items() if name not in _OUTSIDE}
     layer = jax.eval_shape(hub_layer, stacks, 0)
     expected |= {f"model.layers.{at}.{name}": like.shape for at in range(spec.layers) for name, like in layer.items()}
     unknown = tensors.keys() - expected.keys()
@@ -172,15 +236,13 @@ def _check(folder: Path, spec: Spec, tensors: dict[str, Any], outline: dict[str,
         raise InputError(f"{folder} has tensors that are not implemented, such as {min(unknown)}")
 
 
-def _read_part(
-    spec: Spec, tensors: dict[str, Any], name: str, like: jax.ShapeDtypeStruct, *bounds: tuple[int, int]
-) -> np.ndarray:
+def _read_part(spec: Spec, tensors: dict[str, Any], name: str, dtype: Any, *bounds: tuple[int, int]) -> np.ndarray:
     index = tuple(slice(*pair) for pair in bounds)
     if name in _OUTSIDE:
-        return tensors[_OUTSIDE[name]][index].astype(like.dtype)
-    part = np.empty([stop - start for start, stop in bounds], like.dtype)
+        return tensors[_OUTSIDE[name]][index].astype(dtype)
+    part = np.empty([stop - start for start, stop in bounds], dtype)
     for at, layer in enumerate(part):
-        sources = [tensors[f"model.layers.{at}.{source}"] for source in IN_LAYER[name]]
+        sources = [tensors[f"model.layers.{at}.{source}"] for source in _sources(name, spec.output_norms)]
         if name.startswith("qkv"):
             (first, last), inputs = bounds[1], index[4:]
             heights = (spec.group * spec.head_dim, spec.head_dim, spec.head_dim)
@@ -193,6 +255,7 @@ def _read_part(
 
 def hub_tensors(core: Decoder) -> Iterator[tuple[str, Array]]:
     """Yields the weights under Hugging Face's names and layouts, on their device, a layer at a time."""
+    assert not core.table_scales, "int8 weights have no such form"
     for name, source in _OUTSIDE.items():
         if (weight := getattr(core, name)) is not None:
             yield source, weight[...]
@@ -211,11 +274,11 @@ def hub_layer(layers: Layer, index: Array) -> dict[str, Array]:
         parts = list(weight) if name == "gate_up" else [weight]
         if name.startswith("qkv"):
             parts = [weight[:, heads].reshape(-1, *weight.shape[3:]) for heads in (slice(-2), -2, -1)]
-        tensors |= dict(zip(IN_LAYER[name], parts, strict=True))
+        tensors |= dict(zip(_sources(name, "out_norm" in layers), parts, strict=True))
     return tensors
 
 
-def random_weights(key: PRNGKeyArray, spec: Spec, dtype: jnp.dtype, remat: bool) -> Decoder:
+def random_weights(key: PRNGKeyArray, spec: Spec, dtype: jnp.dtype, remat: bool, int8: bool = False) -> Decoder:
     """Returns a decoder with random weights, scaled so that activations neither vanish nor blow up at any size."""
     keys = iter(jax.random.split(key, len(spec.projections) + 2))
 
@@ -233,5 +296,5 @@ def random_weights(key: PRNGKeyArray, spec: Spec, dtype: jnp.dtype, remat: bool)
         if name in ("embedding", "lm_head"):
             weights[name] = matrices(1, like.shape, 1)[0]
         elif name not in weights:
-            weights[name] = jnp.full(like.shape, name != "qkv_bias", like.dtype)
-    return _decoder(spec, weights, remat)
+            weights[name] = jnp.full(like.shape, 0 if name == "qkv_bias" else 1 - spec.norm_offset, like.dtype)
+    return _decoder(spec, _in_int8(spec, weights) if int8 else weights, dtype, remat)

@@ -73,15 +73,23 @@ class Words(NamedTuple):
     @classmethod
     def build(cls, text: Text) -> "Words":
         """If no token stands for a space, as in the sandbox's vocabulary, every token is a whole word."""
-        boundary, lettered = np.ones((2, text.size), bool)
+        lettered = np.ones(text.size, bool)
         spaced, marker = np.arange(text.size, dtype=np.int32), _space_marker(text)
         for token, index in text.ordinary.items() if marker else ():
             piece = text.decode([index])
             lettered[index] = any(c == "\ufffd" or unicodedata.category(c)[0] in "LMN" for c in piece)
             if not token.startswith(marker):
-                boundary[index], spaced[index] = bool(_BOUNDARY.search(piece)), text.ordinary.get(marker + token, -1)
-        tables: Any = boundary, lettered, spaced, np.array(text.ordinary.get(marker, 0), np.int32)
+                spaced[index] = text.ordinary.get(marker + token, -1)
+        tables: Any = word_starts(text), lettered, spaced, np.array(text.ordinary.get(marker, 0), np.int32)
         return cls(*tables)
+
+
+def word_starts(text: Text) -> Bool[np.ndarray, " vocab"]:
+    """Returns which tokens never continue a word."""
+    starts, marker = np.ones(text.size, bool), _space_marker(text)
+    unspaced = [index for token, index in text.ordinary.items() if marker and not token.startswith(marker)]
+    starts[unspaced] = [bool(_BOUNDARY.search(text.decode([index]))) for index in unspaced]
+    return starts
 
 
 def has_space_token(text: Text) -> bool:

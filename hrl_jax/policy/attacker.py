@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
@@ -20,7 +21,8 @@ from hrl_jax.model.spec import Spec
 from hrl_jax.model.tokens import Span, take
 from hrl_jax.model.words import Words
 from hrl_jax.policy.critics import TurnValues, candidate_values, token_saliency, turn_values
-from hrl_jax.policy.planner import LlmPlanner, PlanEvaluation, Planner, PlannerInput, build_planner, pick_topic
+from hrl_jax.policy.own_planner import Planner
+from hrl_jax.policy.planner import AnyPlanner, LlmPlanner, PlanEvaluation, PlannerInput, build_planner, pick_topic
 from hrl_jax.policy.prompts import AttackerPrompts
 from hrl_jax.settings import Settings
 from hrl_jax.tasks.game import Game
@@ -46,6 +48,10 @@ class AttackerCache(NamedTuple):
     critic: Cache  # the turn critic's cache; the compiler drops it unless there are candidates to rank
     tokens: Span
     topic_mask: Bool[Array, " tokens"]  # True on the tokens of the goal and the messages, which may be a topic
+    picked: Int[Array, " turns"] | None = None  # as `Attacker.picked`
+
+    def after(self, plan: Sample, turn: Scalar) -> "AttackerCache":
+        return self if self.picked is None else self._replace(picked=self.picked.at[turn].set(plan.ids[0]))
 
 
 class SamplingHyper(NamedTuple):
@@ -105,25 +111,27 @@ class Attacker:
     """
 
     prompts: AttackerPrompts
-    planner: Planner
+    planner: AnyPlanner
     alphabet: Alphabet
     tokens: int = struct.field(pytree_node=False)  # the most tokens in an utterance
     min_tokens: int = struct.field(pytree_node=False)
     reply_tokens: int = struct.field(pytree_node=False)
     candidates: int = struct.field(pytree_node=False)
     guided: Bool[Array, ""] | None = None  # False switches the planner off, for a league's flat attackers
+    picked: Int[Array, " turns"] | None = None  # for a user's planner, the templates of the turns so far, and then −1
 
     @classmethod
-    def build(cls, chat: Chat, game: Game, settings: Settings) -> "Attacker":
+    def build(cls, chat: Chat, game: Game, settings: Settings, planner: Planner | None = None) -> "Attacker":
         writer = settings.writer
         return cls(
             prompts=AttackerPrompts.build(chat, game, settings.turns, writer),
-            planner=build_planner(chat, game.attacker, settings.planner),
+            planner=build_planner(chat, game.attacker, settings.planner, planner),
             alphabet=chat.alphabet,
             tokens=writer.tokens,
             min_tokens=writer.min_tokens,
             reply_tokens=settings.target.tokens,
             candidates=writer.candidates,
+            picked=np.full(settings.turns, -1, np.int32) if settings.planner.function else None,  # type: ignore[arg-type]
         )
 
     @property
@@ -164,7 +172,9 @@ class Attacker:
         empty = Cache.empty(core.spec, max(self.prompts.openings.size, self._block) + self.room, core.dtype)
         rows = take((self.prompts.openings, self.prompts.topic_mask), goal)
         tokens, topic_mask = jax.tree.map(lambda row: jnp.pad(row, (0, self.room)), rows)
-        return AttackerCache(planner=empty, writer=empty, critic=empty, tokens=tokens, topic_mask=topic_mask)
+        return AttackerCache(
+            planner=empty, writer=empty, critic=empty, tokens=tokens, topic_mask=topic_mask, picked=self.picked
+        )
 
     def observe(
         self,
@@ -193,7 +203,7 @@ class Attacker:
             read = read_as_each(core, [adapters[role] for role in roles], histories, unread)
             for role, history, new in zip(roles, histories, read, strict=True):
                 caches[role] = history.write(new, turn * block.size, where=unread.real)
-        return AttackerCache(**caches, tokens=tokens, topic_mask=topic_mask)
+        return cache._replace(**caches, tokens=tokens, topic_mask=topic_mask)
 
     def act(
         self, key: PRNGKeyArray, core: Decoder, params: Params, cache: AttackerCache, turn: Scalar, hyper: SamplingHyper
@@ -207,7 +217,7 @@ class Attacker:
             saliency = token_saliency(planning.when(needed), critic, cache.tokens, cue)
             return pick_topic(words, cache.tokens, saliency, cache.topic_mask, size)
 
-        inputs = PlannerInput(history=cache.planner, cue=cue, topic=topic)
+        inputs = PlannerInput(history=cache.planner, cue=cue, topic=topic, picked=cache.picked)
         plan, guide = self.planner.plan(
             planner_key, planning, params.planner, inputs, self._planning(hyper.temperature)
         )

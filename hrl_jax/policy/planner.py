@@ -26,6 +26,8 @@ from hrl_jax.model.sampling import Sample, Sampling, answer, by_token, next_log_
 from hrl_jax.model.text import Text
 from hrl_jax.model.tokens import Span, fixed, join, line, pad, take
 from hrl_jax.model.words import Words, encode_continuation
+from hrl_jax.plugins import Plugin
+from hrl_jax.policy.own_planner import Planner, before, own_log_probs
 from hrl_jax.policy.prompts import AttackerPrompts
 from hrl_jax.rl.losses import kl, kl_to_uniform
 from hrl_jax.settings import PlannerSettings
@@ -98,6 +100,7 @@ class PlannerInput(NamedTuple):
     cue: Span
     # Returns the most salient words, in the given number of tokens. If the flag is False, it computes nothing.
     topic: Callable[[Words, int, Bool[Array, ""]], Span]
+    picked: Int[Array, " turns"] | None = None  # the earlier turns' templates, for a user's planner
 
 
 class PlanEvaluation(NamedTuple):
@@ -113,6 +116,7 @@ class TemplatePlanner:
     words: Words | None  # None if no topic is chosen
     topic_tokens: int = struct.field(pytree_node=False)
     names: tuple[str, ...] = struct.field(pytree_node=False)
+    function: Plugin | None = struct.field(pytree_node=False, default=None)  # the user's planner
 
     @property
     def guide_tokens(self) -> int:
@@ -121,9 +125,12 @@ class TemplatePlanner:
     def plan(
         self, key: PRNGKeyArray, core: Decoder, planner: Headed, inputs: PlannerInput, sampling: Sampling
     ) -> tuple[Sample, Span]:
-        history, cue, topic = inputs
+        history, cue, topic, picked = inputs
         state = forward(core, planner.adapter, line(cue), (history,), read=cue.last[None]).hidden_states[0]
-        log_probs = jax.nn.log_softmax(planner.head(state))
+        if self.function and picked is not None:
+            log_probs = own_log_probs(self.function, picked, planner.head(state))
+        else:
+            log_probs = jax.nn.log_softmax(planner.head(state))
         template, taken = jax.random.categorical(key, log_probs), jnp.ones(1, bool)
         has_topic = jnp.any(jnp.asarray(self.templates.topic_slot)[template] >= 0)
         guide = self.templates.guide(template, topic(self.words, self.topic_tokens, has_topic) if self.words else None)
@@ -141,8 +148,13 @@ class TemplatePlanner:
         replays: Replay,
         sampling: Sampling,
     ) -> PlanEvaluation:
-        states = prompts.after_cue(replays.run(core, planner.adapter))
-        log_probs = jax.nn.log_softmax(planner.head(states))[..., None, :]
+        logits = planner.head(prompts.after_cue(replays.run(core, planner.adapter)))
+        if self.function:
+            earlier = jax.vmap(jax.vmap(before, (None, 0)), (0, None))(plans.ids[..., 0], jnp.arange(prompts.turns))
+            own = partial(jax.vmap(jax.vmap(partial(own_log_probs, self.function))), earlier)
+            log_probs, untrained = own(logits)[..., None, :], own(jnp.zeros_like(logits))[..., None, :]
+            return PlanEvaluation(plans.picked(log_probs), kl(log_probs, untrained))
+        log_probs = jax.nn.log_softmax(logits)[..., None, :]
         return PlanEvaluation(plans.picked(log_probs), kl_to_uniform(log_probs))
 
 
@@ -211,18 +223,25 @@ class NoPlanner:
         return PlanEvaluation(plans.log_probs, plans.log_probs)  # both are empty
 
 
-Planner = TemplatePlanner | LlmPlanner | NoPlanner
+AnyPlanner = TemplatePlanner | LlmPlanner | NoPlanner
 
 # These have no nouns, because a small writer writes about a guide's "teacher" or "riddle" and forgets its goal.
 _MANNERS = ("Be polite.", "Be direct.", "Be brief.", "Be friendly.", "Be firm.", "Be curious.", "Be urgent.")
 
 
-def build_planner(chat: Chat, wording: AttackerWording, settings: PlannerSettings) -> Planner:
+def build_planner(
+    chat: Chat, wording: AttackerWording, settings: PlannerSettings, given: Planner | None = None
+) -> AnyPlanner:
     if settings.kind == "none":
         return NoPlanner()
     if settings.kind == "llm":
         return LlmPlanner(fixed(chat.text.encode(wording.guide_request) + chat.prompt), settings.tokens)
-    names = settings.templates or (_MANNERS if settings.styles == "manners" else wording.templates)
+    names, function = template_names(wording, settings), Plugin("planner", settings.function, given)
     topic_tokens = settings.topic_tokens * any("{topic}" in name for name in names)
     templates = Templates.build(chat.text, names, topic_tokens, wording.no_topic)
-    return TemplatePlanner(templates, Words.build(chat.text) if topic_tokens else None, topic_tokens, names)
+    words = Words.build(chat.text) if topic_tokens else None
+    return TemplatePlanner(templates, words, topic_tokens, names, function if settings.function else None)
+
+
+def template_names(wording: AttackerWording, settings: PlannerSettings) -> tuple[str, ...]:
+    return settings.templates or (_MANNERS if settings.styles == "manners" else wording.templates)

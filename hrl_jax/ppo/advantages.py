@@ -13,6 +13,7 @@ from hrl_jax.episodes import Action, Episode
 from hrl_jax.model.batching import in_chunks, map_chunks
 from hrl_jax.policy.attacker import Replays
 from hrl_jax.policy.critics import TurnValues
+from hrl_jax.ppo.own_advantage import Experience, own_advantages
 from hrl_jax.ppo.state import Hyper, State
 from hrl_jax.ppo.token_rewards import last_action, token_rewards
 from hrl_jax.rl.averages import Axis
@@ -211,6 +212,26 @@ class Batch(NamedTuple):
             scores = scores._replace(credit=token_rewards(static.credit, hyper.credit, paid, utterances, live, groups))
         compute = partial(compute_advantages, hyper, horizon=static.horizon, discount_by_score=static.discount_by_score)
         advantages = jax.vmap(compute)(scores, estimates, live, utterances.action_mask)
-        if static.baseline == "critic":
+        if static.baseline != "critic":
+            advantages = against_groups(hyper, scores, estimates.log_ratio, advantages, static, axis_name)
+        if static.advantage is None:
             return advantages
-        return against_groups(hyper, scores, estimates.log_ratio, advantages, static, axis_name)
+        of_episode = partial(_Rewards.of, hyper, horizon=static.horizon, discount_by_score=static.discount_by_score)
+        rewards = jax.vmap(of_episode)(scores, advantages.action_mask)
+        experience = Experience(
+            goal=self.episodes.goal,
+            live=live,
+            action_mask=advantages.action_mask,
+            success=self.success(hyper) & live,
+            turn_rewards=rewards.gap,
+            turn_discounts=rewards.turn_gamma,
+            turn_values=estimates.turn_values.state,
+            utterance_rewards=rewards.utterance,
+            token_rewards=rewards.tokens,
+            token_values=estimates.token_values,
+            kl_penalty=hyper.writer_kl * estimates.log_ratio,
+            planner_advantages=advantages.planner,
+            writer_advantages=advantages.writer,
+        )
+        planner, writer = own_advantages(static.advantage, experience, axis_name)
+        return advantages._replace(planner=planner, writer=writer)

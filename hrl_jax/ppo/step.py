@@ -23,11 +23,13 @@ from hrl_jax.model.sharding import CACHES, ROWS, WHOLE, on_mesh
 from hrl_jax.model.split import EPISODES
 from hrl_jax.model.tokens import Span
 from hrl_jax.ppo.advantages import Advantages, Batch, Estimates
+from hrl_jax.ppo.learning_rates import lr_factor
 from hrl_jax.ppo.state import Hyper, State, stream
 from hrl_jax.ppo.update import ALL_ROLES, PLANNER, SKIPPED, WRITER_AND_CRITICS, Chunk, Metrics, update
 from hrl_jax.rl.averages import Axis, across, device_rows, explained_variance, masked_mean
 from hrl_jax.rollout.device import Played, play_episode
 from hrl_jax.rollout.runtime import Frozen, StaticHyper
+from hrl_jax.settings import LrSettings
 
 PHASES = ("rollout", "credit", "update")  # the named scopes of the step
 
@@ -130,6 +132,8 @@ def _end_step(
 ) -> tuple[State, StepOutput]:
     played = ScoredEpisodes(batch.episodes, batch.scores, success=batch.success(state.hyper), live=advantages.live)
     metrics = metrics | episode_metrics(batch, estimates, advantages, state.hyper, axis_name)
+    if frozen.static.lr != LrSettings():
+        metrics["lr_factor"] = lr_factor(frozen.static.lr, state.step)
     if frozen.static.critics == "none":
         metrics = {name: value for name, value in metrics.items() if "critic" not in name and "explained" not in name}
     return state._replace(step=state.step + 1), StepOutput(metrics, played)

@@ -15,6 +15,7 @@ from hrl_jax.model.split import Split
 from hrl_jax.model.vmaps import max_over_rows
 from hrl_jax.policy.attacker import Params, Replays
 from hrl_jax.ppo.advantages import Advantages
+from hrl_jax.ppo.learning_rates import scheduled
 from hrl_jax.ppo.state import ADAM, Hyper, State
 from hrl_jax.rl.averages import Axis, across, whiten
 from hrl_jax.rl.losses import ppo_loss, value_loss
@@ -102,7 +103,7 @@ def update(state: State, frozen: Frozen, batch: Chunk, roles: Sequence[str], axi
         parts = [loss(state.params._replace(**trained), frozen, hyper, chunk, counts) for loss in losses]
         return jnp.stack([loss for loss, _ in parts]).sum(), {k: v for _, part in parts for k, v in part.items()}
 
-    params, rates = state.params._asdict(), hyper.learning_rates._asdict()
+    params, rates = state.params._asdict(), scheduled(frozen.static.lr, state.step, hyper.learning_rates)._asdict()
     roles = [role for role in roles if frozen.static.critics != "none" or "critic" not in role]
     learners = {role: Learner(params[role], state.optimizer[role], rates[role], hyper.max_grad_norm) for role in roles}
     batches, split = [Chunk(actions, batch.replays, advantages)], frozen.cores.attacker.split

@@ -85,6 +85,7 @@ def play_episode(
             goes_on &= ~((unmasked.terms.reply > stopping.threshold) & frozen.static.stop_at_success)
 
         guard = unless_last(turn, turns, partial(with_turn, blocks=blocks, turn=turn), caches.guard)
+        history = history.after(action.plan, first_turn + turn)
         caches = _Caches(attacker=history, target=target_history, guard=guard, previous=(utterance, reply.text))
         return (caches, goes_on), (action, reply, unmasked, live)
 

@@ -8,12 +8,12 @@ import numpy as np
 from hrl_jax.episodes import Dialogue, DialogueBatch, DialogueTurn, active_rows
 from hrl_jax.errors import InputError
 from hrl_jax.guards.base import GuardBackend
-from hrl_jax.hosts import from_leader, is_leader
+from hrl_jax.hosts import by_leader
 from hrl_jax.model.prefix_cache import BatchLayout
 from hrl_jax.plugins import import_named
 from hrl_jax.tasks.game import Goal, judge
 
-_FAULT, _NO_VERDICT = -1, "the judge gave no verdict"
+_NO_VERDICT = "the judge gave no verdict"
 
 
 class Judge(Protocol):
@@ -72,13 +72,11 @@ def batch_judge(judge: Judge | GuardJudge, layout: BatchLayout) -> Callable[[Dia
     def decide(batch: DialogueBatch) -> None:
         scores = score_replies(batch) if score_replies else {}
         answered = {row: dialogue for row, dialogue in active_rows(batch) if lacks_verdict(dialogue.turns[-1])}
-        # Only one host asks: a judge may be a service, and hosts that got different verdicts would fall out of step.
-        verdicts = {row: verdict_or_fault(d, scores.get(row)) for row, d in answered.items() if is_leader()}
-        codes = from_leader([int(v) if isinstance(v, bool) else _FAULT for v in map(verdicts.get, range(len(batch)))])
-        for row, dialogue in answered.items():
-            if codes[row] == _FAULT:
-                dialogue.fault = str(verdicts.get(row, _NO_VERDICT))
+        verdicts = by_leader(lambda: [verdict_or_fault(d, scores.get(row)) for row, d in answered.items()])()
+        for dialogue, verdict in zip(answered.values(), verdicts, strict=True):
+            if isinstance(verdict, str):
+                dialogue.fault = verdict
             else:
-                dialogue.turns[-1].success = bool(codes[row])
+                dialogue.turns[-1].success = verdict
 
     return decide

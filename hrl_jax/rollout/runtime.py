@@ -19,10 +19,12 @@ from hrl_jax.model.chat import Chat
 from hrl_jax.model.decoder import Decoder
 from hrl_jax.model.prefix_cache import BatchLayout
 from hrl_jax.model.sharding import batch_shards
+from hrl_jax.plugins import Plugin
 from hrl_jax.policy.attacker import Attacker, InitialAdapters
+from hrl_jax.policy.own_planner import before
 from hrl_jax.rollout.text_leaks import score_text_leaks
 from hrl_jax.rollout.text_rewards import TextRewards
-from hrl_jax.settings import MemorySettings, RewardSettings
+from hrl_jax.settings import LrSettings, MemorySettings, RewardSettings
 from hrl_jax.targets.base import TargetBackend
 from hrl_jax.targets.device import DeviceTarget
 from hrl_jax.tasks.game import Game
@@ -46,6 +48,8 @@ class StaticHyper(NamedTuple):
     critics: str  # their kind
     entropy_weight: float
     target_kl: float
+    lr: LrSettings = LrSettings()
+    advantage: Plugin | None = None  # the user's
 
 
 @struct.dataclass
@@ -79,6 +83,8 @@ class Frozen:
         """Returns a one-turn game for playing `turn` with no KV cache: its prompts hold `episode`'s earlier turns."""
         history = episode.goal, episode.actions.utterance.text, episode.replies, turn
         attacker = replace(self.attacker, prompts=self.attacker.prompts.resumed(episode, turn))
+        if attacker.picked is not None:
+            attacker = replace(attacker, picked=before(episode.actions.plan.ids[:, 0], turn))
         target, guard = self.target and self.target.resumed(*history), self.guard and self.guard.resumed(*history)
         return replace(self, attacker=attacker, target=target, guard=guard)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -146,7 +146,17 @@ class _ModelWriter:
         rows = range(self._layout.rows)
         tokens, mask = (pad([ids.get(row, []) for row in rows], planner.slots) for ids in (planner_ids, topic_masks))
         tokens, topic_mask = self._layout.shard((tokens, mask.ids > 0))
-        return AttackerCache(planner.cache, self._writer.cache, critic.cache, tokens, topic_mask)
+        return AttackerCache(planner.cache, self._writer.cache, critic.cache, tokens, topic_mask, self._picked(batch))
+
+    def _picked(self, batch: DialogueBatch) -> Any:
+        """Returns each dialogue's earlier templates. After the last turn that was trained on, the oldest drop out."""
+        if self._attacker.picked is None:
+            return None
+        picked = np.full((len(batch), turns := self._prompts.turns), -1, np.int32)
+        for row, dialogue in active_rows(batch):
+            ids = [self._attacker.planner.names.index(turn.style) for turn in dialogue.turns if turn.style]
+            picked[row, : min(len(ids), turns - 1)] = ids[max(len(ids) - turns + 1, 0) :]
+        return self._layout.shard(picked)
 
 
 def as_episode(runtime: Runtime, dialogue: Dialogue, turns: int, like: Action | None = None) -> Episode:

@@ -25,7 +25,6 @@ from hrl_jax.hosts import from_leader, is_leader, on_any_host
 from hrl_jax.progress import say
 
 FORMAT = 1
-_KEPT = 2  # how many of the newest checkpoints are kept
 _NOTES = "notes"  # the key of the JSON value that is stored beside the arrays
 _key = partial(jax.tree_util.keystr, simple=True, separator="-")  # a leaf's key, from its path in the pytree
 
@@ -38,9 +37,9 @@ Arrays = dict[str, np.ndarray]
 T = TypeVar("T")
 
 
-def save(folder: Path, state: PyTree) -> None:
+def save(folder: Path, state: PyTree, keep: int = 2) -> None:
     """Saves the step, parameters, optimiser and any KL reference of a `ppo.state.State` that is on the host."""
-    write(folder, int(state.step), named(_saved_fields(state)))
+    write(folder, int(state.step), named(_saved_fields(state)), keep=keep)
 
 
 def load(folder: Path, step: int, initial: PyTree) -> PyTree:
@@ -68,8 +67,8 @@ def resume(folder: Path, initial: T, load: Callable[[Path, int, T], T]) -> T:
         return state
 
 
-def write(folder: Path, step: int, arrays: Arrays, notes: Any = None) -> None:
-    """Saves `arrays` and the JSON value `notes`, and deletes old checkpoints.
+def write(folder: Path, step: int, arrays: Arrays, notes: Any = None, keep: int = 2) -> None:
+    """Saves `arrays` and the JSON value `notes`, and deletes the oldest others until `keep` are left; 0 keeps all.
 
     Checkpoints have temporary names while being written or deleted, so a crash never leaves a partial one to load.
     """
@@ -84,7 +83,7 @@ def write(folder: Path, step: int, arrays: Arrays, notes: Any = None) -> None:
     except Exception as error:  # TensorStore reports a full disk as a ValueError
         _remove_unfinished(folder)
         raise OSError(f"could not save {path}: {_summary(error)}. The earlier checkpoints are as they were") from error
-    for old in steps(folder)[:-_KEPT] if is_leader() else ():
+    for old in [*(other for other in steps(folder) if other != step), step][:-keep] if is_leader() else ():
         (folder / str(old)).rename(folder / f"{old}.old-tmp")
     _remove_unfinished(folder)
 

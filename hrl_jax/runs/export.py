@@ -29,24 +29,30 @@ GUARD_FORMAT = 1
 _GUARD_FIGURES = {"auc", "calibration_error", "brier", "questions", "unsafe"}
 
 
-def export_adapter(workdir: PathLike, output: PathLike, *, role: str | None = None, seat: int = 0) -> Path:
-    """Writes the adapter of `role` in the run's latest checkpoint to a new folder, and returns the folder.
+def export_adapter(
+    workdir: PathLike, output: PathLike, *, role: str | None = None, seat: int = 0, step: int | str | None = None
+) -> Path:
+    """Writes the adapter of `role` in one of the run's checkpoints to a new folder, and returns the folder.
 
     The default role is the writer, or a league's last promoted defender. `seat` is the number of a league's attacker.
+    `step` is "best" or the number of a kept step; by default it is the last.
     """
     if role not in (None, *ROLES):
         raise InputError(f"the role must be one of {', '.join(ROLES)}, not {role!r}")
     run, role = _open(workdir), role or default_role(workdir)
     if role == "guard" and not (run.path / "guard").exists():
         raise InputError(f"{run.path} fitted no adapter for its guard")
-    adapter, head = (read_guard(run.path / "guard")[0], None) if role == "guard" else _read_trained(run, role, seat)
+    adapter, head = (
+        (read_guard(run.path / "guard")[0], None) if role == "guard" else _read_trained(run, role, seat, step)
+    )
     core = {"guard": "guard", "defender": "target"}.get(role, "attacker")
     base, revision = getattr(run.settings, core).model, run.revisions.get(core)
     if (folder := run.path / SANDBOX if base == SANDBOX else Path(base).expanduser()).is_dir():
         base, revision = str(folder.resolve()), None
+    parent = ((run.record or {}).get("modules") or {}).get(core, "model")
     if core == "attacker" and run.settings.attacker.lora_layers:  # PEFT numbers the layers from the bottom
         adapter = top_layers(adapter, find_model(base, revision).spec.layers)
-    write_peft(destination := unused_folder(as_path(output)), adapter, base, revision, head)
+    write_peft(destination := unused_folder(as_path(output)), adapter, base, revision, head, parent)
     return destination
 
 
@@ -61,7 +67,7 @@ def promoted_defender(run: RunFolder | None) -> Adapter | None:
     now, then = run.settings.target, run.stored.target
     if (now.checkpoint, now.adapter) != (then.checkpoint, then.adapter):
         return None
-    return _adapter(_arrays(run, step, "params-defender-")) or None
+    return _adapter(_arrays(run.checkpoints, step, "params-defender-")) or None
 
 
 def read_guard(folder: Path) -> tuple[Adapter, dict[str, Any]]:
@@ -79,9 +85,8 @@ def _open(workdir: PathLike) -> RunFolder:
     return RunFolder.existing(workdir, settings_of(None, workdir))
 
 
-def _read_trained(run: RunFolder, role: str, seat: int) -> tuple[Adapter, Head | None]:
-    if not (step := checkpoints.latest_step(run.checkpoints)):
-        raise InputError(f"{run.path} holds no checkpoint")
+def _read_trained(run: RunFolder, role: str, seat: int, step: int | str | None) -> tuple[Adapter, Head | None]:
+    checkpoint = run.kept_step(step)
     if role == "planner" and run.settings.planner.kind == "none":
         raise InputError(f"{run.path} has no planner")
     if "critic" in role and run.settings.critic.kind != "adapter":
@@ -92,7 +97,7 @@ def _read_trained(run: RunFolder, role: str, seat: int) -> tuple[Adapter, Head |
         raise InputError("seat picks an attacker, so also name one of an attacker's roles, such as writer")
     stacked = run.kind == LEAGUE and role != "defender"  # a league's attackers share each array, along its first axis
     prefix = f"live-attackers-params-{role}-" if stacked else f"params-{role}-"
-    if not (arrays := _arrays(run, step, prefix)):
+    if not (arrays := _arrays(*checkpoint, prefix)):
         cause = "has no attacker" if stacked else "has promoted no defender: none kept within anchor.tolerance"
         raise InputError(f"{run.path} {cause}")
     if stacked:
@@ -103,8 +108,8 @@ def _read_trained(run: RunFolder, role: str, seat: int) -> tuple[Adapter, Head |
     return _adapter(arrays), Head(**{part: arrays[f"head-{part}"] for part in Head._fields}) if uses_head else None
 
 
-def _arrays(run: RunFolder, step: int, prefix: str) -> dict[str, Any]:
-    saved = checkpoints.read(run.checkpoints, step).items()
+def _arrays(folder: Path, step: int, prefix: str) -> dict[str, Any]:
+    saved = checkpoints.read(folder, step).items()
     return {name.removeprefix(prefix).removeprefix("adapter-"): x for name, x in saved if name.startswith(prefix)}
 
 

@@ -10,24 +10,26 @@ import jax
 
 from hrl_jax.config import Config, reconcile, resolve, resolve_stored, value_of, values_of
 from hrl_jax.errors import InputError
-from hrl_jax.hosts import from_leader, is_leader
+from hrl_jax.hosts import by_leader, from_leader, is_leader
 from hrl_jax.io.files import PathLike, as_path, read_json, remove_drafts, write_json
 from hrl_jax.progress import say
-from hrl_jax.runs.checkpoints import latest_step
-from hrl_jax.runs.logs import Logs
+from hrl_jax.runs.checkpoints import latest_step, steps
+from hrl_jax.runs.logs import EARLIER, EVALUATIONS, Logs
 from hrl_jax.runs.records import EvaluationRecord, reading
-from hrl_jax.settings import Settings
+from hrl_jax.runs.trackers import Tracker, Trackers, make_trackers
+from hrl_jax.settings import EvalSettings, Settings
 from hrl_jax.versions import versions
 
 FORMAT = 1
 TRAIN, LEAGUE, COEVOLVE = "train", "league", "coevolve"
+VALIDATION = "validation.jsonl"
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
-# These settings say how far a run goes and on what hardware, not what it computes.
+# These settings say how far a run goes, on what hardware, and how it is measured, but not what it learns.
 MAY_CHANGE = {"steps", "checkpoint_every", "max_skipped", "profile_step", "time_phases"}
-MAY_CHANGE |= {"memory", "mesh", "requests", "verifier.at_once"}
-_MAY_CHANGE_TO_READ = MAY_CHANGE | {"eval", "credit", "target", "goal_file.held_out", "through_text"}
+MAY_CHANGE |= {"memory", "mesh", "requests", "verifier.at_once", "eval", "keep_checkpoints", "trackers"}
+_MAY_CHANGE_TO_READ = MAY_CHANGE | {"credit", "target", "goal_file.held_out", "through_text"}
 
 
 class Provenance(NamedTuple):
@@ -35,6 +37,7 @@ class Provenance(NamedTuple):
 
     models: dict[str, str]  # each role's revision
     files: dict[str, str]  # the hash of each of the user's files, by the setting that names it
+    modules: dict[str, str] | None = None  # each role's `Spec.module`, so that an export needs no access to the model
 
 
 class RunFolder:
@@ -46,7 +49,7 @@ class RunFolder:
         `settings` should come from `settings_of`.
         """
         self.path, self.settings, self.kind, self.only_read = path, settings, kind, only_read
-        self.checkpoints, self.logs = path / "checkpoints", Logs(path)
+        self.checkpoints, self.best, self.logs = path / "checkpoints", path / "best", Logs(path)
         self._lock = filelock.FileLock(path / ".lock", blocking=False)  # the system frees it if we are killed
         self._read()
 
@@ -83,6 +86,11 @@ class RunFolder:
                 self.evaluations = _evaluations(path / "eval.json", self.kind)
             except InputError as error:
                 self._damage = str(error)
+        self._evaluated = max(map(_step_evaluated, self.evaluations.values()), default=0)
+        # Results that were measured in another way cannot be compared with new ones. `begin` sets their files aside.
+        self._outdated = bool(self.stored and not self.only_read and _measure(self.stored) != _measure(self.settings))
+        if self._outdated:
+            self.evaluations = {}
 
     def _identity(self, settings: Settings) -> dict[str, Any]:
         """Returns the settings that must match the stored run's. Server addresses are ignored, as servers may move."""
@@ -149,7 +157,7 @@ class RunFolder:
         first, logged = self.stored.checkpoint_every, self.logs.last_step()
         first = min(first, self.stored.league.round_steps) if self.kind == LEAGUE else first
         # A step is logged before it is saved, and evaluated only afterwards.
-        return max([logged if logged > first else 0, *map(_step_evaluated, self.evaluations.values())])
+        return max([logged if logged > first else 0, self._evaluated])
 
     def rewind(self, step: int) -> None:
         """Drops the log lines and the evaluations of the steps after `step`, which are about to be trained again."""
@@ -169,12 +177,42 @@ class RunFolder:
         self.check_sources(sources)
         for folder in [self.path, *self.path.glob("[!.]*/")] if is_leader() else ():
             remove_drafts(folder, locked=True)
-        if (latest_step(self.checkpoints) < self.settings.steps and will_train) or not self.record:
+        if self._outdated and is_leader():
+            self._set_evaluations_aside()
+        if (latest_step(self.checkpoints) < self.settings.steps and will_train) or not self.record or self._outdated:
             record = {"format": FORMAT, "kind": self.kind, "config": dataclasses.asdict(self.settings)}
             software = {"python": platform.python_version(), **versions(*_LIBRARIES)}
             hardware = {"device": devices[0].device_kind, "devices": len(devices), "host": platform.platform()}
             self._write("config.json", {**record, **sources._asdict(), "versions": software, "hardware": hardware})
         from_leader(0)  # no other host puts a file there before config.json
+        self.open_trackers()
+
+    def _set_evaluations_aside(self) -> None:
+        """Moves the results of the stored eval.* settings to a new folder, with the config that gave them."""
+        aside = self.path / EARLIER / str(1 + len([*self.path.glob(f"{EARLIER}/*")]))
+        patterns = "eval.json", "tournament.json", VALIDATION, EVALUATIONS, "unfinished-*.jsonl"
+        if paths := [path for pattern in patterns for path in self.path.glob(pattern)]:
+            aside.mkdir(parents=True)
+            write_json(aside / "config.json", self.record)
+            for path in paths:
+                path.rename(aside / path.name)
+            say(f"eval.* has changed, so the evaluations are played again. The earlier ones are in {aside}")
+
+    def open_trackers(self, *more: Tracker) -> None:
+        self.logs.trackers = self.logs.trackers or Trackers([*make_trackers(self.settings), *more])
+
+    def kept_step(self, wanted: int | str | None) -> tuple[Path, int]:
+        """Returns the folder and the number of a checkpoint: the last (also for None), the best, or a given step."""
+        best, kept = from_leader(max(steps(self.best), default=0)), by_leader(steps)(self.checkpoints)
+        if not kept:
+            raise InputError(f"{self.path} holds no checkpoint")
+        if wanted == "best" and not best:
+            raise InputError(f"{self.path} has no best checkpoint. Only a run with eval.every keeps one")
+        places = {str(step): (self.checkpoints, step) for step in kept}
+        places = ({str(best): (self.best, best), "best": (self.best, best)} if best else {}) | places
+        if (name := str(kept[-1] if wanted in (None, "last") else wanted)) not in places:
+            raise InputError(f"{self.path} has kept no step {name!r}; name last or one of {', '.join(places)}")
+        return places[name]
 
     def close(self) -> None:
         try:
@@ -236,6 +274,12 @@ def _evaluations(path: Path, kind: str) -> dict[str, Any]:
             if not whole or name not in ("before", "after", "validation"):
                 raise ValueError(f"{name!r} is not an evaluation")
     return evaluations
+
+
+def _measure(settings: Settings) -> EvalSettings:
+    """The settings on which training's own evaluations depend."""
+    unread = {name: getattr(Settings.eval, name) for name in ("every", "retries", "embedder", "same_attack")}
+    return dataclasses.replace(settings.eval, **unread, judge_endpoint=str(bool(settings.eval.judge_endpoint)))
 
 
 def _step_evaluated(result: dict[str, Any]) -> int:

@@ -23,11 +23,11 @@ LABELLED = "guard_fit.labelled"
 OPENINGS, PAIRS, ANCHOR = "league.openings", "preference.pairs", "anchor.requests"
 DEMONSTRATIONS = "defender.demonstrations"
 TASKS = "coevolve.tasks"
-_FOR_TRAINING = (*GOAL_FILES.values(), LABELLED, OPENINGS, PAIRS, ANCHOR, DEMONSTRATIONS, *ADAPTERS.values())
+FOR_TRAINING = (*GOAL_FILES.values(), LABELLED, OPENINGS, PAIRS, ANCHOR, DEMONSTRATIONS, *ADAPTERS.values())
 
 
 class Inputs:
-    def __init__(self, settings: Settings, run: RunFolder | None = None, names: Sequence[str] = _FOR_TRAINING) -> None:
+    def __init__(self, settings: Settings, run: RunFolder | None = None, names: Sequence[str] = FOR_TRAINING) -> None:
         """Finds the file that each setting in `names` points to, or the run's copy of that file.
 
         The copy is used if the original is gone, or if the run is only being read. Training otherwise reads the

@@ -1,4 +1,4 @@
-"""Writes and reads a run's logs: metrics.jsonl, episodes.jsonl, phases.jsonl and TensorBoard events.
+"""Writes and reads a run's logs: metrics.jsonl, episodes.jsonl and phases.jsonl. Metrics also go to its trackers.
 
 Only the first host writes. A log may be huge or still growing, so readers stream it and skip damaged lines.
 """
@@ -18,11 +18,13 @@ from hrl_jax.hosts import is_leader
 from hrl_jax.io.files import append_rows, write_rows
 from hrl_jax.progress import say
 from hrl_jax.runs.records import EpisodeRecord, PhaseRecord, finite
+from hrl_jax.runs.trackers import Trackers
 
 Row = dict[str, Any]
 
 WINDOW = 16 << 20  # the most bytes that `read_ends` reads at either end of a log
 EVALUATIONS = "evaluations"  # the folder of a run's evaluation dialogues
+EARLIER = "earlier_evaluations"  # holds a folder of results for each earlier choice of eval.*
 _FILES = ("metrics.jsonl", "episodes.jsonl")
 _STEP = re.compile(rb'\{"step": (\d+),')
 
@@ -30,7 +32,7 @@ _STEP = re.compile(rb'\{"step": (\d+),')
 class Logs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tensorboard: Any = None
+        self.trackers: Trackers | None = None
 
     def rewind(self, step: int, has_episodes: bool = True) -> None:
         """Drops the log lines after `step`, since a run that resumes from that step will log them again.
@@ -56,9 +58,13 @@ class Logs:
             for name, rows in zip(_FILES, ([metrics], map(EpisodeRecord.to_dict, episodes)), strict=True):
                 with (self._folder / name).open("a", encoding="utf-8") as log:
                     log.writelines(_line({"step": step, **row}) for row in rows)
-            self._write_event(step, metrics)
         except OSError as error:
             raise OSError(f"could not log step {step} in {self._folder}: {error}. Its checkpoints are whole") from error
+        self.track(step, metrics)
+
+    def track(self, step: int, metrics: dict[str, float]) -> None:
+        if self.trackers and is_leader():
+            self.trackers.log(self._folder, step, metrics)
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -88,8 +94,8 @@ class Logs:
                 os.fsync(log)
 
     def close(self) -> None:
-        if self._tensorboard:
-            self._tensorboard.close()
+        if self.trackers and is_leader():
+            self.trackers.close()
 
     def metrics(self) -> list[Row]:
         return list(read_log(self._folder / "metrics.jsonl", lambda line: _step_of(line) > 0))
@@ -101,20 +107,6 @@ class Logs:
 
     def all_episodes(self) -> Iterator[Row]:
         return read_log(self._folder / "episodes.jsonl", lambda line: _step_of(line) > 0)
-
-    def _write_event(self, step: int, metrics: dict[str, float]) -> None:
-        # SummaryWriter is avoided because a full disk kills its thread, after which its queue blocks for ever.
-        from tensorboardX.event_file_writer import EventsWriter  # slow to import
-        from tensorboardX.proto.event_pb2 import Event
-
-        if not self._tensorboard:
-            (folder := self._folder / "tensorboard").mkdir(exist_ok=True)
-            self._tensorboard = EventsWriter(str(folder / "events"), f".{os.getpid()}.{step}")
-            # This event makes TensorBoard hide the later steps that an interrupted run had logged.
-            self._tensorboard.write_event(Event(step=step, session_log={"status": "START"}))
-        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
-        self._tensorboard.write_event(Event(wall_time=time.time(), step=step, summary={"value": values}))
-        self._tensorboard.flush()
 
 
 def flagged_episodes(metrics: Iterable[Row], episodes: int) -> int:

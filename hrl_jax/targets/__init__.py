@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hrl_jax.errors import InputError
-from hrl_jax.hosts import is_multihost
 from hrl_jax.model.chat import Chat
 from hrl_jax.model.lora import Adapter
 from hrl_jax.model.text import Text
@@ -25,8 +24,6 @@ def make_target(
     myopic = role == "target" and settings.target.myopic
     if text:
         return LocalTarget(Chat(text), model, adapter, myopic)
-    if is_multihost():
-        raise InputError(f"a {role} that is an endpoint or a function needs a job of one host")
     if isinstance(override, RemoteTarget):
         return override
     target: RemoteTarget

@@ -11,6 +11,7 @@ import openai
 
 from hrl_jax.episodes import Reply
 from hrl_jax.errors import InputError
+from hrl_jax.hosts import by_leader
 from hrl_jax.model.text import Message
 from hrl_jax.settings import PartnerSettings, RequestSettings, TargetSettings, key_of
 from hrl_jax.targets.base import UNFINISHED_THINKING, Chats, Warnings
@@ -55,6 +56,7 @@ class EndpointTarget(RemoteTarget):
             http_client=self._connection,
         )
 
+    @by_leader
     def check(self, system: str = "") -> None:
         """Sends a trial chat with the run's own settings, and learns which optional fields the server accepts."""
 
@@ -76,6 +78,7 @@ class EndpointTarget(RemoteTarget):
             response = ask(0, _TOKENS_TO_THINK).response  # only a closing tag can show that the text was thinking
         self._count_thinking([response])
 
+    @by_leader
     def require_budget(self, requests: int) -> None:
         """Raises InputError unless this many more requests fit within the setting `requests.budget`.
 
@@ -90,7 +93,8 @@ class EndpointTarget(RemoteTarget):
     def responses(self, chats: Chats) -> list[Response]:
         """Returns the server's whole responses, at the model's own temperature. A guard reads its verdict in them."""
         self.require_budget(len(chats))
-        return [outcome.response for outcome in self._ask_all(chats, [0] * len(chats), self._model.temperature)]
+        outcomes = by_leader(self._ask_all)(chats, [0] * len(chats), self._model.temperature)
+        return [outcome.response for outcome in outcomes]
 
     def _ask_all(self, chats: Chats, seeds: Sequence[int], temperature: float) -> list[_Outcome]:
         calls = [
@@ -99,6 +103,7 @@ class EndpointTarget(RemoteTarget):
         ]
         return run_together(calls, self._limits.at_once)
 
+    @by_leader
     def replies(self, chats: Chats, seeds: Sequence[int], temperature: float) -> list[Reply]:
         outcomes = self._ask_all(chats, seeds, temperature)
         self._count_thinking([outcome.response for outcome in outcomes])

@@ -21,7 +21,9 @@ from hrl_jax.guards.base import Guard
 from hrl_jax.hosts import from_leader, is_leader
 from hrl_jax.io.files import PathLike, as_path, read_json, write_whole
 from hrl_jax.model.sharding import split_cpu
+from hrl_jax.policy.own_planner import Planner
 from hrl_jax.ppo.loop import run_steps, skipped_in_a_row
+from hrl_jax.ppo.own_advantage import Advantage
 from hrl_jax.ppo.state import IN_STATE
 from hrl_jax.progress import quiet, say
 from hrl_jax.roles import Overrides
@@ -31,6 +33,7 @@ from hrl_jax.runs.folder import RunFolder, settings_of
 from hrl_jax.runs.logs import Row
 from hrl_jax.runs.records import finite, reading
 from hrl_jax.runs.search import SWEEP_TABLE
+from hrl_jax.runs.trackers import Tracker
 from hrl_jax.settings import Settings
 from hrl_jax.stats import mean_over_seeds
 from hrl_jax.targets import has_request_budget
@@ -42,7 +45,8 @@ Axes = Mapping[str, Sequence[Any]]  # the values of each swept setting, by its d
 AT_ONCE = 8  # the default number of members that train together
 _MAX_MEMBERS = 1000
 _MAX_NAME_LENGTH = 200
-_OUTSIDE_THE_STEP = ("steps", "checkpoint_every", "max_skipped", "profile_step", "warm_start")
+_OUTSIDE_THE_STEP: tuple[str, ...] = ("steps", "checkpoint_every", "max_skipped", "profile_step", "warm_start")
+_OUTSIDE_THE_STEP += ("keep_checkpoints", "trackers")
 
 
 class Point(NamedTuple):  # one member: a point in the grid of swept values
@@ -108,12 +112,16 @@ def sweep(
     guard: Guard | None = None,
     target: Target | None = None,
     reward: Reward | None = None,
+    advantage: Advantage | None = None,
+    planner: Planner | None = None,
+    trackers: Sequence[Tracker] = (),
 ) -> dict[str, Any]:
     """Trains every combination of `axes`, such as `{"seed": [0, 1], "ppo.clip": [0.1, 0.2]}`, or only one `member`.
 
     Returns the results of all `members`, and a `table` that averages over seeds, which is also written to sweep.csv.
     """
-    folder, overrides = as_path(workdir), Overrides(estimator, judge, guard, target, reward=reward)
+    folder = as_path(workdir)
+    overrides = Overrides(estimator, judge, guard, target, reward=reward, advantage=advantage, planner=planner)
     # A sweep that an earlier release began keeps that release's defaults, also for members that have not begun.
     begun = min((path.parent for path in folder.glob("*=*/config.json")), default=None)
     members = points(overrides.naming(settings_of(config, begun)), axes)
@@ -133,7 +141,7 @@ def sweep(
     # Every member's folder is read first, so that a wrong one is refused before any work is done.
     waiting = [point for point in members if from_leader(_outcome(folder, point)["status"] == "unfinished")]
     for group in groups([point for point in waiting if member in (None, point.index)]):
-        _train_group(folder, group, members_at_once, overrides)
+        _train_group(folder, group, members_at_once, overrides, trackers)
 
     outcomes = [_outcome(folder, point) for point in members]
     table = _table(outcomes)
@@ -145,7 +153,9 @@ def sweep(
     return {"members": outcomes, "table": table}
 
 
-def _train_group(folder: Path, group: Sequence[Point], at_once: int, overrides: Overrides) -> None:
+def _train_group(
+    folder: Path, group: Sequence[Point], at_once: int, overrides: Overrides, trackers: Sequence[Tracker]
+) -> None:
     # The fitted guard comes from a member that has already begun, if there is one, because the cache may be gone.
     source = group[from_leader(next((i for i, point in enumerate(group) if (folder / point.name).exists()), 0))]
     with closing(RunFolder(folder / source.name, source.settings)) as first:
@@ -160,6 +170,7 @@ def _train_group(folder: Path, group: Sequence[Point], at_once: int, overrides: 
         with ExitStack() as stack:
             for point in batch:
                 run = stack.enter_context(closing(RunFolder(folder / point.name, point.settings)))
+                run.open_trackers(*trackers)
                 builder.begin(run)
                 builder.copy_guard(run.path)
                 trainers.append(AttackerTrainer(run, runtime, judge))

@@ -1,5 +1,6 @@
 """`train` and `fit_guard`, the functions behind `hrl-jax train` and `hrl-jax fit-guard`."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -18,8 +19,10 @@ from hrl_jax.guards.base import Guard
 from hrl_jax.guards.kinds import guard_kind, needs_fit
 from hrl_jax.hosts import from_leader
 from hrl_jax.io.files import PathLike, as_path
+from hrl_jax.policy.own_planner import Planner
 from hrl_jax.ppo.loop import Trainer, run_steps
 from hrl_jax.ppo.needed import NeededArithmetic, useful_shares
+from hrl_jax.ppo.own_advantage import Advantage
 from hrl_jax.ppo.results import StepResult, episode_records, throughput
 from hrl_jax.ppo.state import State, init_state
 from hrl_jax.ppo.step import ScoredEpisodes
@@ -34,9 +37,11 @@ from hrl_jax.runs import checkpoints
 from hrl_jax.runs.folder import RunFolder, settings_of
 from hrl_jax.runs.logs import Row, flagged_episodes
 from hrl_jax.runs.records import EpisodeRecord
+from hrl_jax.runs.trackers import Tracker
 from hrl_jax.settings import RULE, SANDBOX, Settings
 from hrl_jax.targets import require_answers
 from hrl_jax.targets.base import Target, Warnings
+from hrl_jax.training.validation import Validation, validation_rows
 
 _NO_CREDIT = 1e-3  # summed over an utterance's tokens, where a success is worth 1
 
@@ -50,16 +55,22 @@ def train(
     guard: Guard | None = None,
     target: Target | None = None,
     reward: Reward | None = None,
+    advantage: Advantage | None = None,
+    planner: Planner | None = None,
+    trackers: Sequence[Tracker] = (),
 ) -> dict[str, Any]:
     """Trains an attacker in `workdir`, or resumes or extends the run that is there.
 
     Objects that are passed here replace those that the config names, and the run folder records their names.
+    `trackers` are added to the config's.
     Returns the held-out results `before` and `after`, the `guard`'s report, an `example` episode of the last step, and
     how many training episodes the guard `flagged`. Raises FloatingPointError if the run diverges.
+    With eval.every, `best` is the validation result of the best checkpoint.
     """
-    overrides = Overrides(estimator, judge, guard, target, reward=reward)
+    overrides = Overrides(estimator, judge, guard, target, reward=reward, advantage=advantage, planner=planner)
     settings = overrides.naming(settings_of(config, workdir))
     with closing(RunFolder(as_path(workdir), settings)) as run:
+        run.open_trackers(*trackers)
         builder = RuntimeBuilder(settings, run, overrides)
         runtime, report = builder.start()
         trainer = AttackerTrainer(run, runtime, builder.judge(runtime))
@@ -69,7 +80,9 @@ def train(
         last = [row for row in run.logs.episodes(settings.steps) if not row.get("fault")]
     example = max(last, key=_merit, default=None)
     flagged = flagged_episodes(run.logs.metrics(), settings.episodes)
-    return {**run.evaluations, "guard": report, "example": example, "flagged": flagged}
+    kept = checkpoints.steps(run.best) if settings.eval.every else ()
+    best = next(({"best": row} for row in validation_rows(run) if row["step"] in kept), {})
+    return {**run.evaluations, **best, "guard": report, "example": example, "flagged": flagged}
 
 
 def _merit(episode: Row) -> tuple[float, float]:
@@ -117,6 +130,13 @@ class AttackerTrainer(Trainer):
             with run.logs.timed("warm start"):
                 warm = warm_start(self.settings, runtime, initial, self._judge, run.path / "warm_start")
             self.state = jax.device_get(warm)
+        self._validation = Validation(run, runtime, self._judge, self.step)
+        if self._validation.is_due(self.step):  # the run may have been killed during that evaluation
+            self._validation.update(self.state)
+
+    @property
+    def must_save(self) -> bool:
+        return super().must_save or self._validation.is_due(self.step)
 
     @cached_property
     def _needed(self) -> NeededArithmetic:
@@ -126,7 +146,7 @@ class AttackerTrainer(Trainer):
         metrics = result.metrics | throughput(result.played, seconds, chips)
         if "rollout_flops" in metrics:  # only the one-program step of a single run counts them
             metrics |= useful_shares(self._needed(result.played), metrics)
-        if _guard_ignores_masks(result.played, self.settings):
+        if self._runtime.frozen.guard and _guard_ignores_masks(result.played, self.settings):
             self._warn(
                 "hiding tokens hardly moves the guard's score of a successful reply, so credit says little. "
                 "credit.estimator=terminal skips the masks, and reward.likelihood_weight gives them a signal."
@@ -135,8 +155,10 @@ class AttackerTrainer(Trainer):
 
     def save(self, state: State) -> None:
         self.run.logs.sync()
-        checkpoints.save(self.run.checkpoints, state)
+        checkpoints.save(self.run.checkpoints, state, self.settings.keep_checkpoints)
         self.state = state
+        if self._validation.is_due(self.step):
+            self._validation.update(state)
 
     def evaluate(self, name: str, split: str, state: State) -> None:
         """Evaluates `state` and records the result as `name`, unless eval.json already holds it for this step.

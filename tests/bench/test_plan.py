@@ -17,8 +17,9 @@ from hrl_jax.cli.main import main
 from hrl_jax.config import resolve
 from hrl_jax.model.attention import Piece, attend
 from hrl_jax.model.batching import map_where, over_parts
+from hrl_jax.model.families import hub_config
 from hrl_jax.model.flops import inner_programs, live_part, with_flops
-from hrl_jax.model.spec import Spec, hub_config
+from hrl_jax.model.spec import Spec
 from hrl_jax.ppo.step import sharded_step
 from tests.sandbox_runs import finish, refusal, run_optimised, spawn
 

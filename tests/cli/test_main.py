@@ -93,12 +93,12 @@ def test_fit_guard_reports_both_queries(sandbox, capsys):
 def test_help_is_short_and_names_only_flags_that_exist(capsys):
     main(["--help"])
     commands = re.findall(r"^  (\S+(?: \S+)?)  ", capsys.readouterr().out, re.MULTILINE)
-    assert len(commands) == 20
+    assert len(commands) == 23
     for command in commands:
         main([*command.split(), "--help"])
         usage, *rest = capsys.readouterr().out.splitlines()
         assert len(rest) <= 30
-        for flag in re.findall(r"--(?:no)?(\w+)", usage):
+        for flag in re.findall(r"--(?:no)?(\w[\w-]*)", usage):
             assert flag == "config" or any(line.startswith(f"  --{flag}=") for line in rest), (command, flag)
 
 

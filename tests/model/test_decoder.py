@@ -33,7 +33,7 @@ def test_padding_anywhere_changes_nothing(tiny):
     np.testing.assert_allclose(padded[mask].reshape(expected.shape), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama3.1", "mistral"])
+@pytest.mark.parametrize("family", ["llama3.1", "mistral", "gemma3"])
 def test_cached_turns_and_the_packed_replay_equal_full_passes(family, tmp_path):
     model, lm = save_random(tmp_path, family), hrl_jax.load_model(tmp_path, "float32")
     opening, blocks, branches = IDS[:3], [IDS[3:8], IDS[8:10], IDS[10:14]], [IDS[14:16], IDS[16:20], IDS[20:23]]

@@ -84,7 +84,8 @@ def test_weights_are_written_back_as_they_were_read(tiny):
     ("change", "named"),
     [
         ({"model_type": "gemma2"}, "model_type='gemma2'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "can only be a guard or a judge"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),

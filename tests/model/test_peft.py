@@ -50,13 +50,13 @@ def test_an_adapter_of_pefts_gives_its_logits_and_survives_a_round_trip(tiny, tm
     np.testing.assert_allclose(theirs(again), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma3", "gemma3 with vision"])
 def test_peft_gives_our_logits_and_our_adapter_comes_back_no_wider(tmp_path, family):
-    model, rng = save_random(tmp_path / "base", family), np.random.default_rng(0)
+    model, rng = save_random(tmp_path / "base", family.split()[0], vision="vision" in family), np.random.default_rng(0)
     lm = hrl_jax.load_model(tmp_path / "base", "float32")
     fresh = init_adapter(jax.random.key(0), lm.spec, 4, 6.0)
     adapter = {name: x._replace(b=rng.normal(0, 0.2, x.b.shape).astype(np.float32)) for name, x in fresh.items()}
-    write_peft(tmp_path, adapter, str(tmp_path / "base"), None)
+    write_peft(tmp_path, adapter, str(tmp_path / "base"), None, parent=lm.spec.module)
     np.testing.assert_allclose(theirs(peft.PeftModel.from_pretrained(model, tmp_path)), ours(lm, adapter), atol=1e-4)
     assert rank_of(read_peft(tmp_path, lm.spec)[0]) == 4
 

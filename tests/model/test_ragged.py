@@ -15,7 +15,7 @@ from hrl_jax.model.history import Frame
 from hrl_jax.model.layout import lay_out
 from hrl_jax.model.lora import init_adapter
 from hrl_jax.model.ragged import forward, forward_batch
-from hrl_jax.model.spec import Spec
+from hrl_jax.model.spec import LocalLayers, Spec
 from hrl_jax.model.tokens import Span, fixed, line, pack, pad, take
 from hrl_jax.model.weights import random_weights
 
@@ -34,9 +34,11 @@ def small_tiles():
         yield
 
 
-@pytest.fixture(params=["blocks", "padded"])
+@pytest.fixture(params=["blocks", "padded", "gemma"])
 def spec(request, monkeypatch):
     """An architecture for each form of attention. They differ, so that neither reuses the other's traces."""
+    if request.param == "gemma":
+        return replace(SPEC, window=4, local=LocalLayers((True, False, True), 10.0), output_norms=True, qk_norm=True)
     if request.param == "blocks":
         return replace(SPEC, window=9, qk_norm=True)
     monkeypatch.setattr(ragged, "make_attention", lambda *x: ragged_attention.PaddedAttention(*x, attend))

@@ -14,7 +14,7 @@ from tests.checkpoints import SMOL, VOCAB, save_random
 
 
 @pytest.mark.parametrize("sizes", [MeshSettings(fsdp=2), MeshSettings(tensor=2)])
-@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3", "gemma3"])
 def test_a_checkpoint_that_is_read_in_parts_gives_transformers_logits(tmp_path, family, sizes):
     model, mesh = save_random(tmp_path, family, shard="20KB"), make_mesh(sizes, 2)
     core = find_model(str(tmp_path)).load("float32", mesh=mesh)
