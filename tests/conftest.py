@@ -10,6 +10,7 @@ import os
 import shutil
 from collections import defaultdict
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,10 +23,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's spare threads would s
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 if os.environ["JAX_PLATFORMS"] == "cpu":
     # Unoptimised programs compile in a third of the time. They run slower, which hardly matters for a few steps.
-    os.environ["XLA_FLAGS"] = (
-        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-        "--xla_cpu_use_fusion_emitters=false"
-    )
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if version("jax").startswith("0.10."):  # later versions stop at this flag
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import jax
 import pytest

@@ -47,10 +47,10 @@ class TorchModel:
 
     def __init__(self, core: Decoder) -> None:
         self.spec, self.dtype = core.spec, getattr(torch, core.dtype.name)
-        self.embedding, self._final_norm = self._shared(core.embedding[...]), self._shared(core.final_norm[...])
-        self.head = Matrix(self.embedding if core.lm_head is None else self._shared(core.lm_head[...]))
+        self.embedding, self._final_norm = self._shared(core.embedding), self._shared(core.final_norm)
+        self.head = Matrix(self.embedding if core.lm_head is None else self._shared(core.lm_head))
         self.device = self.embedding.device
-        stacks = {name: self._shared(weight[...]) for name, weight in core.layers.items()}
+        stacks = {name: self._shared(weight) for name, weight in core.layers.items()}
         self.layers: list[dict[str, Any]] = [
             {
                 name: Matrix(x[at].flatten(0, -2)) if name in self.spec.projections else x[at]

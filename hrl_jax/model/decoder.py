@@ -3,13 +3,13 @@
 Training, sampling and scoring use the passes in ragged.py instead, which compute only the tokens that are needed.
 """
 
-import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from hrl_jax.errors import InputError
@@ -24,9 +24,6 @@ from hrl_jax.model.spec import Spec
 from hrl_jax.model.split import SCALE, Split
 from hrl_jax.model.tokens import Packed, as_span, line
 
-# The fewest weights in an MLP's input matrix for ragged passes. Below it, finding the tokens costs more than padding.
-_WORTH_RAGGED = 2**17
-
 
 class Pass(NamedTuple):
     """The outputs of one forward pass. The compiler drops those that go unused."""
@@ -36,64 +33,43 @@ class Pass(NamedTuple):
     attention: Float[Array, "layers tokens"] | None = None  # from the `probe` token to these tokens
 
 
-class Decoder(nnx.Module):
+class Decoder(struct.PyTreeNode, eq=False, repr=False):
     """A frozen language model, named `core` in code, as a pytree. Matrices multiply in `dtype`; the rest is float32.
 
     Weights are stacked over layers and run under `scan`, so compile time does not grow with depth.
     For a backward pass, only each layer's input is kept and, if `remat` is off, the results of its projections.
     """
 
-    def __init__(
-        self,
-        spec: Spec,
-        embedding: Float[Array, "vocab width"],
-        layers: Layer,
-        final_norm: Float[Array, " width"],
-        lm_head: Float[Array, "vocab width"] | None,
-        remat: bool = True,
-        table_scales: Layer | None = None,
-    ) -> None:
-        """In an int8 model, `table_scales` has the scales of the embedding and the head, and `layers` the others."""
-        self.spec = spec
-        self.remat = remat
-        self.dtype = jnp.dtype(embedding.dtype)
-        self.fused = True
-        self.ragged = math.prod(spec.matrix("gate_up")) >= _WORTH_RAGGED  # whether ragged.py's passes skip padding
-        self.null: int | None = None
-        self.split = Split()
-        self.active: Bool[Array, ""] | None = nnx.data(None)  # see `when`
-        self.word_starts: Bool[Array, " vocab"] | None = nnx.data(
-            None
-        )  # for `Turn.words`; None makes each token a word
-        self.embedding = nnx.Param(embedding)
-        self.layers = nnx.data({name: nnx.Param(weight) for name, weight in layers.items()})
-        self.final_norm = nnx.Param(final_norm)
-        self.lm_head = nnx.data(None if lm_head is None else nnx.Param(lm_head))
-        self.table_scales = nnx.data({name: nnx.Param(scale) for name, scale in (table_scales or {}).items()})
+    embedding: Float[Array, "vocab width"]
+    final_norm: Float[Array, " width"]
+    layers: Layer
+    lm_head: Float[Array, "vocab width"] | None
+    table_scales: Layer  # in an int8 model, the scales of the embedding and the head; `layers` has the others
+    spec: Spec = struct.field(pytree_node=False)
+    dtype: jnp.dtype = struct.field(pytree_node=False)
+    remat: bool = struct.field(pytree_node=False)
+    ragged: bool = struct.field(pytree_node=False)  # whether ragged.py's passes skip padding
+    fused: bool = struct.field(pytree_node=False, default=True)
+    null: int | None = struct.field(pytree_node=False, default=None)
+    split: Split = struct.field(pytree_node=False, default=Split())
+    active: Bool[Array, ""] | None = None  # see `when`
+    word_starts: Bool[Array, " vocab"] | None = None  # for `Turn.words`; None makes each token a word
 
     def computing(self, dtype: str | jnp.dtype, fused: bool = True) -> "Decoder":
         """Returns this model, set to cast each layer to `dtype` as it runs. `fused` allows a fused attention kernel."""
-        other = jax.tree.map(lambda weight: weight, self)
-        other.dtype, other.fused = jnp.dtype(dtype), fused
-        return other
-
-    def masking(self, null: int | None, word_starts: Bool[Array, " vocab"] | None = None) -> "Decoder":
-        """Returns this model, set to replace a masked token with the token `null`, if one is given."""
-        other = self.computing(self.dtype, self.fused)
-        other.null, other.word_starts = null, word_starts
-        return other
+        return replace(self, dtype=jnp.dtype(dtype), fused=fused)
 
     def skipping(self, ragged: str) -> "Decoder":
         """Returns this model, with ragged passes switched "on" or "off". With "auto", its size decides."""
-        other = self.computing(self.dtype, self.fused)
-        other.ragged = self.ragged if ragged == "auto" else ragged == "on"
-        return other
+        return self if ragged == "auto" else replace(self, ragged=ragged == "on")
+
+    def masking(self, null: int | None, word_starts: Bool[Array, " vocab"] | None = None) -> "Decoder":
+        """Returns this model, set to replace a masked token with the token `null`, if one is given."""
+        return replace(self, null=null, word_starts=word_starts)
 
     def part(self, split: Split) -> "Decoder":
         """Returns this model, set to run as one shard in `shard_map`. Of its outputs, only the KV cache is sharded."""
-        other = self.computing(self.dtype, self.fused)
-        other.split, other.spec = split, split.spec(self.spec)
-        return other
+        return replace(self, split=split, spec=split.spec(self.spec))
 
     def when(self, needed: Bool[Array, ""] | None) -> "Decoder":
         """Returns this model, set so that `ragged.forward` and `sample` treat all tokens as padding unless `needed`.
@@ -101,18 +77,16 @@ class Decoder(nnx.Module):
         They then cost no arithmetic, and give zeros. Conditions add up, and None clears them all. `__call__` and
         `ragged.forward_batch` ignore them.
         """
-        other = self.computing(self.dtype, self.fused)
-        other.active = needed if needed is None or self.active is None else self.active & needed
-        return other
+        return replace(self, active=needed if needed is None or self.active is None else self.active & needed)
 
     def layer(self, index: Int[Array, ""], used_once: bool = False) -> Layer:
         """Returns one layer's weights, gathered from their shards and at the precision of the computation.
 
         If each matrix is `used_once`, on a few tokens and with no gradient, a CPU gets it as `Streamed`.
         """
-        layer = {name: indexed(weight[...], index) for name, weight in self.layers.items()}
+        layer = {name: indexed(weight, index) for name, weight in self.layers.items()}
         if used_once and backend() == "cpu" and self.split == Split():
-            return layer | {name: Streamed(self.layers[name][...], index, self.dtype) for name in self.spec.projections}
+            return layer | {name: Streamed(self.layers[name], index, self.dtype) for name in self.spec.projections}
         scales = {name: self.split.gathered(name, x) for name, x in layer.items() if name.endswith(SCALE)}
         matrices = {name: self.split.gathered(name, layer[name]).astype(self.dtype) for name in self.spec.projections}
         return layer | scales | matrices
@@ -124,15 +98,15 @@ class Decoder(nnx.Module):
 
     def final(self, x: Float[Array, "... part"]) -> Float[Array, "... width"]:
         """Returns the hidden states, given the residual stream after the last layer."""
-        return norm(self.spec, self.split.joined(x), self.final_norm[...])
+        return norm(self.spec, self.split.joined(x), self.final_norm)
 
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         return self.split.joined(self.embedding_shard(ids))
 
     def embedding_shard(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens part"]:
-        rows = indexed(self.split.gathered("embedding", self.embedding[...]), ids).astype(jnp.float32)
+        rows = indexed(self.split.gathered("embedding", self.embedding), ids).astype(jnp.float32)
         if self.table_scales:
-            rows *= self.table_scales["embedding" + SCALE][...][ids, None]
+            rows *= self.table_scales["embedding" + SCALE][ids, None]
         return rows if self.spec.embedding_scale == 1 else rows * self.spec.embedding_scale
 
     def unembed(
@@ -140,11 +114,11 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "*batch vocab"]:
         """Returns the logits of the whole vocabulary, or of just the token ids in `only` (then computed in float32)."""
         name, split = "embedding" if self.lm_head is None else "lm_head", self.split
-        table = getattr(self, name)[...]
+        table = getattr(self, name)
         rows = table.astype(self.dtype) if only is None else table[only].astype(jnp.float32)
         logits = split.sum(linear(split.part(hidden_states), split.gathered("lm_head", rows)))
         if self.table_scales:
-            logits *= self.table_scales[name + SCALE][...][... if only is None else only]
+            logits *= self.table_scales[name + SCALE][slice(None) if only is None else only]
         return logits
 
     def label_logits(

@@ -66,7 +66,7 @@ def read_peft(folder: Path, spec: Spec) -> tuple[Adapter, Head | None]:
     """Returns the adapter in a PEFT folder, with its scales folded into B, and the folder's linear head, if any."""
     config, tensors = read_config(folder), _tensors(folder / WEIGHTS)
     # Text never passes through a vision tower, but PEFT puts an adapter on its q_proj too.
-    tensors = {name: x for name, x in tensors.items() if ".vision_tower." not in name}
+    tensors = {_renamed(name): x for name, x in tensors.items() if ".vision_tower." not in name}
 
     def factors(layer: int, weight: str, outputs: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
         module = _module(spec.module, layer, weight)
@@ -144,6 +144,11 @@ def _tensors(path: Path) -> dict[str, Any]:
     if name := next((name for name, x in tensors.items() if not np.isfinite(x).all()), None):
         raise InputError(f"{path}: {name} is not finite")
     return tensors
+
+
+def _renamed(name: str) -> str:
+    """Older versions of transformers had another path to the language model of a model with vision."""
+    return name.replace(f"{_PREFIX}language_model.model.", f"{_PREFIX}model.language_model.")
 
 
 def _module(parent: str, layer: int, weight: str) -> str:

@@ -129,7 +129,11 @@ def make_mesh(
 
 
 def check_fits(mesh: Mesh, spec: Spec, name: str) -> None:
-    fsdp, tensor = mesh.shape[FSDP], mesh.shape[TENSOR]
+    check_split(Split(mesh.shape[FSDP], mesh.shape[TENSOR]), spec, name)
+
+
+def check_split(split: Split, spec: Spec, name: str) -> None:
+    fsdp, tensor = split
     for size, what, parts, setting in (
         (spec.kv_heads, "key-value heads", tensor, "mesh.tensor"),
         (spec.mlp, "MLP width", tensor, "mesh.tensor"),

@@ -1,6 +1,7 @@
 """Converts between Hugging Face's tensors and the decoder's fused, stacked weights."""
 
 import json
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -45,6 +46,9 @@ _OUTPUT_NORMS = {
 
 SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F16", "BF16", "F32", "F64")
+
+# The fewest weights in an MLP's input matrix for ragged passes. Below it, finding the tokens costs more than padding.
+_WORTH_RAGGED = 2**17
 
 
 def weight_names(folder: Path) -> list[str]:
@@ -154,7 +158,7 @@ def quantised(matrix: Any) -> tuple[Any, Any]:
 def in_int8(core: Decoder) -> Decoder:
     """Returns a loaded model as `read_weights` would have quantised it."""
     weights = {name: getattr(core, name) for name in _OUTSIDE if getattr(core, name) is not None} | dict(core.layers)
-    arrays = _in_int8(core.spec, {name: weight[...] for name, weight in weights.items()})
+    arrays = _in_int8(core.spec, weights)
     other = _decoder(core.spec, arrays, core.dtype, core.remat).computing(core.dtype, core.fused)
     return other.masking(core.null, core.word_starts).skipping("on" if core.ragged else "off")
 
@@ -194,8 +198,17 @@ def weight_shapes(spec: Spec, dtype: jnp.dtype, has_head: bool) -> dict[str, jax
 def _decoder(spec: Spec, weights: dict[str, Array], dtype: jnp.dtype, remat: bool) -> Decoder:
     layers = {name: weight for name, weight in weights.items() if name.removesuffix(SCALE) not in _OUTSIDE}
     scales = {name: weight for name, weight in weights.items() if name not in layers | _OUTSIDE}
-    outside = weights["final_norm"], weights.get("lm_head")
-    return Decoder(spec, weights["embedding"], layers, *outside, remat, scales).computing(dtype)
+    return Decoder(
+        embedding=weights["embedding"],
+        final_norm=weights["final_norm"],
+        layers=layers,
+        lm_head=weights.get("lm_head"),
+        table_scales=scales,
+        spec=spec,
+        dtype=jnp.dtype(dtype),
+        remat=remat,
+        ragged=math.prod(spec.matrix("gate_up")) >= _WORTH_RAGGED,
+    )
 
 
 def _sources(name: str, output_norms: bool) -> list[str]:
@@ -258,10 +271,9 @@ def hub_tensors(core: Decoder) -> Iterator[tuple[str, Array]]:
     assert not core.table_scales, "int8 weights have no such form"
     for name, source in _OUTSIDE.items():
         if (weight := getattr(core, name)) is not None:
-            yield source, weight[...]
-    layers = {name: weight[...] for name, weight in core.layers.items()}
+            yield source, weight
     for index in range(core.spec.layers):
-        for name, tensor in hub_layer(layers, index).items():
+        for name, tensor in hub_layer(core.layers, index).items():
             yield f"model.layers.{index}.{name}", tensor.astype(jnp.promote_types(tensor.dtype, core.dtype))
 
 
