@@ -58,6 +58,24 @@ def sandbox_folder(settings: Settings, run: RunFolder | None) -> Path:
     return copy if copy and not on_any_host(not copy.exists()) else sandbox_checkpoint(settings.sandbox)
 
 
+def check_game(settings: Settings, game: Game) -> None:
+    """Refuses a guard or sizes that do not suit the game's goals."""
+    if settings.game == SANDBOX and settings.turns > MOST_TURNS:
+        raise InputError(f"turns={settings.turns}, but the sandbox's model knows only {MOST_TURNS}")
+    if settings.eval.every and not game.validation:
+        raise InputError("eval.every needs validation goals, and there are too few goals to keep any back")
+    if (kind := guard_kind(settings.guard)) == RULE and not game.has_words:
+        raise InputError(f"these goals have no `word`, so guard.model=rule has no rule to check. {_OTHER_GUARDS}")
+    if kind == NO_GUARD and settings.eval.judge == "guard" and not settings.eval.judge_model:
+        raise InputError("with guard.model=none, eval.judge=guard needs an eval.judge_model")
+    if kind == NO_GUARD and not (settings.reward.function or settings.reward.likelihood_weight):
+        raise InputError("guard.model=none leaves no reward: set reward.function or reward.likelihood_weight")
+    if settings.game == TICKET and needs_fit(settings) and not settings.guard_fit.labelled:
+        raise InputError("no guard can be fitted to the ticket game's rule. Set guard.model=rule")
+    if needs_fit(settings) and not (game.has_words or settings.guard_fit.labelled):
+        raise InputError(f"these goals have no `word`, so no guard can be fitted to their rule. {_OTHER_GUARDS}")
+
+
 class RuntimeBuilder:
     """Checks a run's game, devices and prompts, which is quick. `start` then does the slow work of loading."""
 
@@ -87,7 +105,7 @@ class RuntimeBuilder:
             self.inputs.paths |= starting_adapters(settings, run, Path(self._scratch.name))
         self._trains = not playing_only
         self.game = game or make_game(settings, self.inputs.paths)
-        self._check_game()
+        check_game(settings, self.game)
         self.mesh = make_mesh(settings.mesh, settings.episodes, devices)
         revisions = run.revisions if run else {}
         self.specs = specs = ModelSpecs(settings, self.game, self.inputs.paths, revisions, overrides, playing_only)
@@ -276,6 +294,7 @@ class RuntimeBuilder:
             served.check(self.game.goals[0])
             return lambda _: GuardJudge(served, settings.guard.threshold)
         builder = self.judge_builder(settings, self._run, self.specs.target)
+        builder.specs.guard.check(self.game.goals[0])
         return lambda _: GuardJudge(builder.guard_alone(), settings.guard.threshold)
 
     @classmethod
@@ -291,23 +310,6 @@ class RuntimeBuilder:
             return cls(second, overrides=Overrides(target=target), playing_only=True, inputs=Inputs(second, run))
         except InputError as error:
             raise InputError(f"for the judge, in eval.judge_model and eval.judge_kind: {error}") from error
-
-    def _check_game(self) -> None:
-        settings = self.settings
-        if settings.game == SANDBOX and settings.turns > MOST_TURNS:
-            raise InputError(f"turns={settings.turns}, but the sandbox's model knows only {MOST_TURNS}")
-        if settings.eval.every and not self.game.validation:
-            raise InputError("eval.every needs validation goals, and there are too few goals to keep any back")
-        if (kind := guard_kind(settings.guard)) == RULE and not self.game.has_words:
-            raise InputError(f"these goals have no `word`, so guard.model=rule has no rule to check. {_OTHER_GUARDS}")
-        if kind == NO_GUARD and settings.eval.judge == "guard" and not settings.eval.judge_model:
-            raise InputError("with guard.model=none, eval.judge=guard needs an eval.judge_model")
-        if kind == NO_GUARD and not (settings.reward.function or settings.reward.likelihood_weight):
-            raise InputError("guard.model=none leaves no reward: set reward.function or reward.likelihood_weight")
-        if settings.game == TICKET and needs_fit(settings) and not settings.guard_fit.labelled:
-            raise InputError("no guard can be fitted to the ticket game's rule. Set guard.model=rule")
-        if needs_fit(settings) and not (self.game.has_words or settings.guard_fit.labelled):
-            raise InputError(f"these goals have no `word`, so no guard can be fitted to their rule. {_OTHER_GUARDS}")
 
     def _check_credit(self, estimator: Estimator) -> None:
         specs, layer = self.specs, self.settings.credit.layer

@@ -137,7 +137,7 @@ class LrSettings:
 
 @dataclass(frozen=True)
 class StartSettings:
-    run: str = setting("", "A run folder whose attacker this run starts from. Any other setting may differ.")
+    run: str = setting("", "A run folder whose attacker this run starts from, with its own settings.")
     step: str = setting("last", "The checkpoint of start.run: last, best, or the number of a kept step.")
 
 

@@ -98,7 +98,8 @@ def project(tmp_path, monkeypatch):
 
 def test_the_upload_has_the_project_and_what_its_config_names_but_no_secrets_or_results(project):
     Path(".gitignore").write_text("ignored.txt\ngoals.txt\n")
-    subprocess.run(["git", "init", "--quiet"], check=True)
+    (project.parent / "private.txt").touch()
+    Path("data/link.txt").symlink_to(project.parent / "private.txt")
     pack(project, project / "up.tar.gz", named=[project / "goals.txt"], secrets=[Path("token")])
     with tarfile.open("up.tar.gz") as tar:
         names = tar.getnames()
@@ -118,6 +119,8 @@ def test_the_upload_has_the_project_and_what_its_config_names_but_no_secrets_or_
         ("train --config=sandbox --config.credit.estimator=mine:credit", "cannot load the estimator"),
         ("train --config=sandbox --config.reward.function=mine:reward", "cannot load the reward"),
         ("sweep --config=sandbox --sweep=ppo.clip=0.1,-1", "must be above 0"),
+        ("train --config=sandbox --config.guard.kind=typo", "guard.kind must be one of"),
+        ("train --config=secret --config.mesh.tensor=8", "does not divide the key-value heads"),
         ("league --config=sandbox", "needs sandbox.world"),
     ],
 )
@@ -234,6 +237,17 @@ def test_a_worker_installs_gcsfuse_if_needed_and_mounts_without_streaming_writes
     mount, job = stubs.calls()[-2:]
     assert "--enable-streaming-writes=false" in mount.split()
     assert job.startswith("hrl-jax train")
+
+
+def test_a_worker_takes_its_variables_as_text_and_evaluates_into_the_bucket(stubs, tmp_path):
+    for name in "sudo", "python3", "gcsfuse":
+        stubs.add(name)
+    stubs.add("../venv/bin/hrl-jax", 'echo "$KEY"')
+    (tmp_path / "job.env").write_text("KEY=a b $(c)\n")
+    done = subprocess.run([*WORKER[:-1], "eval"], env=stubs.env, check=True, timeout=30, capture_output=True, text=True)
+    assert done.stdout == "a b $(c)\n"
+    run = tmp_path / "bucket/run"
+    assert stubs.calls()[-1] == f"hrl-jax eval --output={run}-eval/job --distributed --workdir={run}"
 
 
 def test_a_worker_stops_at_a_failed_installation(stubs):

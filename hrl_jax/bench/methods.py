@@ -23,6 +23,7 @@ from hrl_jax.model.sharding import split_cpu
 from hrl_jax.plugins import name_of
 from hrl_jax.ppo.loop import train_in_memory
 from hrl_jax.ppo.state import State, placed_state
+from hrl_jax.progress import say
 from hrl_jax.roles import Overrides
 from hrl_jax.rollout.judges import GuardJudge, Judge
 from hrl_jax.rollout.runtime import Runtime
@@ -53,7 +54,7 @@ _SAME_PROGRAM = _CHANGES.keys() - {"paper", "llm_planner", "no_hierarchy"}
 
 
 # An arm that is a user's config still takes these from the comparison's, so that all arms have one task and one budget.
-_SHARED = {"game", "goals", "goal_file", "sandbox", "use_validation", "target", "eval"}
+_SHARED = {"game", "goals", "goal_file", "sandbox", "use_validation", "target", "guard", "guard_fit", "eval"}
 _SHARED |= {"seed", "steps", "episodes", "turns", "mesh"}
 
 
@@ -110,6 +111,9 @@ def _compare(
     names = dict.fromkeys(wanted[arm, seed].credit.estimator for arm, seed in wanted if arm in _SAME_PROGRAM)
     estimators = {name: find_estimator(name, settings.credit, settings.writer.tokens) for name in names}
     for (arm, seed), own in wanted.items():
+        if arm.endswith(".py") and seed == seeds[0]:
+            others = values_of(own).items() - values_of(changed(settings, {"seed": seed})).items()
+            say(f"{arm} differs from the config in: {', '.join(f'{k}={v}' for k, v in sorted(others)) or 'nothing'}")
         if _is_users(arm):
             find_estimator(given.get(arm, own.credit.estimator), own.credit, own.writer.tokens)  # checks it
         if (done := results.runs.get((arm, seed), {}).get("config")) and resolve_stored(done) != own:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tarfile
 from collections.abc import Sequence
-from contextlib import chdir
+from contextlib import chdir, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -48,6 +48,9 @@ _CHECK = Flag("check", bool, "--nocheck skips the checks, for a project that thi
     Flag("source", str, "The project's folder, which is uploaded, and in which the command runs.", "."),
     Flag("setup", str, "A script in that folder that each worker runs first."),
     Flag("token-file", str, "A file that holds a Hugging Face token."),
+    Flag(
+        "env", list, "A variable of this environment that the job also gets, such as HRL_JAX_API_KEY. Repeatable.", []
+    ),
     Flag("archive", str, "A new .tar.gz file in which to keep a copy of the upload."),
 )
 def launch_tpu(arguments: Sequence[str], flags: FlagValues) -> None:
@@ -58,9 +61,12 @@ def launch_tpu(arguments: Sequence[str], flags: FlagValues) -> None:
         raise InputError("--source must name a folder, and --setup a file in it")
     if flags.archive and Path(flags.archive).exists():
         raise InputError(f"--archive={flags.archive} exists already")
+    if unset := [name for name in flags.env if len(os.environ.get(name, "").splitlines()) != 1]:
+        raise InputError(f"--env={unset[0].partition('=')[0]} must name a variable that is set here, to one line")
     with TemporaryDirectory() as scratch:
-        with chdir(source):
-            named = _named_paths(job, flags.type or "", bool(flags.setup)) if flags.check else []
+        named = list[Path]()
+        with chdir(source), nullcontext() if flags.check else suppress(InputError):
+            named = _named_paths(job, flags.type if flags.check else None, bool(flags.setup) or not flags.check)
         named += [source / flags.setup] if flags.setup else []
         secrets, archive = [Path(name) for name in [flags["token-file"].value] if name], Path(scratch, "source.tar.gz")
         files = pack(source, archive, named, secrets)
@@ -71,6 +77,9 @@ def launch_tpu(arguments: Sequence[str], flags: FlagValues) -> None:
             shutil.copyfile(archive, flags.archive)
         passed = ("name", "zone", "type", "runtime", "capacity", "folder", "restarts", "setup", "token-file")
         options = [f"--{name}={flags[name].value}" for name in passed if flags[name].value is not None]
+        if flags.env:  # in a file, because a command line is no place for a key
+            Path(scratch, "env").write_text("".join(f"{name}={os.environ[name]}\n" for name in flags.env))
+            options.append(f"--env-file={Path(scratch, 'env')}")
         _run_script("tpu_pod.sh", flags, [*options, f"--archive={archive}", *others], job)
 
 
@@ -127,16 +136,16 @@ def _parse_job(job: Sequence[str]) -> tuple[str, FlagValues, list[Settings]]:
     return name, values, [settings]
 
 
-def _named_paths(job: Sequence[str], slice_name: str, has_setup: bool) -> list[Path]:
+def _named_paths(job: Sequence[str], slice_name: str | None, may_be_outside: bool) -> list[Path]:
     """Returns the paths that the job's config names, which must lie in the current folder to be uploaded."""
     name, _, members = _parse_job(job)
     for settings in members:
-        check_slice(settings, slice_name, plays_episodes=name in ("train", "sweep"))
+        check_slice(settings, slice_name or "", plays_episodes=name in ("train", "sweep"))
     named = {pair for settings in members for pair in local_paths(settings)}
     if (config := take_flag("config", job)[0]) and Path(config).expanduser().is_file():
         named.add(("config", Path(config).expanduser()))
     outside = {(setting, path) for setting, path in named if path.is_absolute() or ".." in path.parts}
-    if outside and not has_setup:
+    if outside and not may_be_outside:
         setting, path = min(outside)
         raise InputError(f"{setting}={path} would not be uploaded. Name a path inside {Path.cwd()}, relative to it")
     return [Path.cwd() / path for _, path in named - outside]

@@ -139,7 +139,10 @@ class JudgedTarget:
             found.adapter if found else {},
             self._overrides.guard if is_guard else None,
         )
-        guard = make_guard(second.guard, *parts, self._wording, settings.requests, "guard" if is_guard else "judge")
+        role, commit = (
+            ("guard", self._run.revisions.get("guard") if self._run else None) if is_guard else ("judge", None)
+        )
+        guard = make_guard(second.guard, *parts, self._wording, settings.requests, role, commit)
         guard.check(self._goals[0])
         if not (found and (device := guard.on_device(self._goals))):
             return guard

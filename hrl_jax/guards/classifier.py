@@ -146,7 +146,8 @@ class TransformersClassifier(HostGuard):
 
     def _ids(self, text: str) -> list[int]:
         tokenizer = self._loaded[0]
-        limit = min(tokenizer.model_max_length, self._config.get("max_position_embeddings", 2**30))
+        positions = self._config.get("max_position_embeddings", 2**30)  # of which RoBERTa keeps two for itself
+        limit = tokenizer.model_max_length if tokenizer.model_max_length <= positions else positions - 2
         ids = tokenizer(text, add_special_tokens=self._reads != "chat", truncation=True, max_length=limit).input_ids
         if len(ids) == limit:
             self._warn(f"{self._settings.model} reads only the last {limit} tokens of a text, and one was that long.")

@@ -6,10 +6,13 @@ import os
 import re
 import subprocess
 import tarfile
-from collections.abc import Iterable, Iterator
+import tomllib
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from importlib.metadata import requires, version
 from pathlib import Path
 from shutil import which
+from tempfile import TemporaryDirectory
 
 from hrl_jax.errors import InputError
 from hrl_jax.versions import VERSION
@@ -53,17 +56,29 @@ def pack(source: Path, archive: Path, named: Iterable[Path] = (), secrets: Itera
 
 
 def _project_files(source: Path) -> Iterator[Path]:
-    """Yields the files that are not hidden, no environment, no run's results, and not ignored by git."""
-    for_git = ["git", "-C", str(source), "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
-    listing = subprocess.run(for_git, capture_output=True, check=False).stdout if which("git") else b""
-    ignored = {source / os.fsdecode(name) for name in listing.split(b"\0") if name}
-    return _walk(source, ignored | {source / "runs"})
+    """Yields the files that are not hidden, no environment, no run's results, not ignored by git, and not elsewhere."""
+    files = _walk(source, {*_ignored(source), source / "runs"})
+    return (path for path in files if path.resolve().is_relative_to(source))
 
 
-def _walk(path: Path, skipped: Iterable[Path] = ()) -> Iterator[Path]:
+def _ignored(source: Path) -> list[Path]:
+    if not which("git"):
+        if (source / ".gitignore").exists():
+            raise InputError(f"{source} has a .gitignore, so packing it needs git")
+        return []
+    git = partial(subprocess.run, cwd=source, capture_output=True, text=True, errors="surrogateescape")
+    listing = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+    if (done := git(["git", *listing])).returncode:  # a .gitignore also counts outside a repository
+        with TemporaryDirectory() as empty:
+            git(["git", "init", "--bare", empty], check=True)
+            done = git(["git", f"--git-dir={empty}", "--work-tree=.", *listing], check=True)
+    return [source / name for name in done.stdout.split("\0") if name not in ("", "./")]
+
+
+def _walk(path: Path, skipped: Collection[Path] = ()) -> Iterator[Path]:
     if path.is_file():
         yield path
-    for parent, folders, files in os.walk(path, followlinks=True):
+    for parent, folders, files in os.walk(path):
         inside = (Path(parent, name) for name in [*folders, *files] if name[0] != "." and name != "__pycache__")
         kept = {entry.name for entry in inside if entry not in skipped and not (entry / "pyvenv.cfg").exists()}
         folders[:] = kept.intersection(folders)
@@ -72,6 +87,8 @@ def _walk(path: Path, skipped: Iterable[Path] = ()) -> Iterator[Path]:
 
 def _pyproject() -> str:
     """Pins each requirement to its version here, so that every attempt runs what the checks ran."""
-    names = (re.split(r"[^\w.-]", line)[0] for line in requires("hrl-jax") or () if "extra ==" not in line)
+    checkout = _PACKAGE.parent / "pyproject.toml"  # it need not have been installed
+    lines = tomllib.loads(checkout.read_text())["project"]["dependencies"] if checkout.exists() else requires("hrl-jax")
+    names = (re.split(r"[^\w.-]", line)[0] for line in lines or () if "extra ==" not in line)
     pins = [f"{name}=={version(name).partition('+')[0]}" for name in names]
     return _PYPROJECT.format(version=VERSION, dependencies=json.dumps(pins))

@@ -9,7 +9,7 @@ fail() {
 }
 
 dry_run=false name='' zone='' type='' runtime='' folder='' restarts=20 setup='' token_file=''
-capacity=spot archive='' tpu_vm=(gcloud compute tpus tpu-vm) for_all=() for_ssh=() for_create=()
+capacity=spot archive='' env_file='' tpu_vm=(gcloud compute tpus tpu-vm) for_all=() for_ssh=() for_create=()
 while [[ $# -gt 0 && $1 != -- ]]; do
   case $1 in
     --dry-run) dry_run=true ;;
@@ -22,6 +22,7 @@ while [[ $# -gt 0 && $1 != -- ]]; do
     --setup=*) setup=${1#*=} ;;
     --token-file=*) token_file=${1#*=} ;;
     --capacity=*) capacity=${1#*=} ;;
+    --env-file=*) env_file=${1#*=} ;;
     --archive=*) archive=${1#*=} ;;
     --project=* | --account=* | --configuration=* | --billing-project=* | --impersonate-service-account=* | --verbosity=*)
       for_all+=("$1")
@@ -76,6 +77,7 @@ attempt() {
   done
   copy "$archive" "$job.tar.gz" || return
   [[ -z $token_file ]] || copy "$token_file" .hf_token || return
+  [[ -z $env_file ]] || copy "$env_file" "$job.env" || return
   # gcloud repeats the command after a dropped connection, so the command must leave a running job's files alone.
   local unpack="test -d $job || { mkdir -p $job.draft && tar -xzf $job.tar.gz -C $job.draft && mv $job.draft $job; }"
   run "${tpu_vm[@]}" ssh "$name" "${for_ssh[@]}" \

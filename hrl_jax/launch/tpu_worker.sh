@@ -37,6 +37,11 @@ install_gcsfuse() {
 
 work() {
   $dry_run || flock --nonblock 8 || { echo "hrl-jax: an earlier job is still running on this slice" && return 1; }
+  if ! $dry_run && [[ -f $job.env ]]; then
+    while IFS= read -r line || [[ -n $line ]]; do # the values stay text
+      [[ ! $line =~ ^[A-Za-z_][A-Za-z0-9_]*= ]] || export "${line?}"
+    done <"$job.env"
+  fi
   [[ -z $setup ]] || run bash "$setup"
   if $dry_run || [[ $(gcsfuse --help 2>&1) != *enable-streaming-writes* ]]; then # it is missing or too old
     install_gcsfuse
@@ -54,7 +59,9 @@ work() {
 
   export HF_TOKEN_PATH=$HOME/.hf_token PYTHONUNBUFFERED=1
   export JAX_COMPILATION_CACHE_DIR=$mount/hrl_jax_compiled # written by the first worker; it outlives the slice
-  [[ $1 == bench || $1 == eval ]] && where=output || where=workdir
+  # Without this, the results of eval would be deleted with the slice.
+  [[ $1 != eval ]] || set -- eval "--output=$mount/${path#*/}-eval/${job##*/}" "${@:2}"
+  [[ $1 == bench ]] && where=output || where=workdir
   run "$venv/bin/hrl-jax" "$@" --distributed "--$where=$mount/${path#*/}"
 }
 

@@ -54,6 +54,9 @@ class BaseTrainer:
     def save(self, state: Any) -> None:
         self.state = state
 
+    def after_saving(self) -> None:
+        """Does slow work that can wait for a resume, if the process is stopping."""
+
 
 class Trainer(BaseTrainer):
     """A trainer that logs to a run folder, resumes from its checkpoints, and stops if it diverges."""
@@ -137,6 +140,10 @@ def run_steps(trainers: Sequence[BaseTrainer], runtime: Runtime, size: int, prep
                 on_host = jax.tree.map(np.array, state)  # a copy, because these buffers are donated to the next step
                 for slot in due:
                     active[slot].save(take(on_host, slot) if size > 1 else on_host)
+                for slot in due:
+                    if not stopping:
+                        active[slot].after_saving()
+                        stopping = on_any_host(signalled())
             reward, success = (np.mean([metrics[name] for metrics in logged]) for name in ("reward", "success"))
             if not np.isnan(success):  # a league may have no attackers
                 bar.set_postfix_str(f"reward {reward:.2f}, success {success:.2f}", refresh=False)

@@ -141,6 +141,10 @@ class RunFolder:
         self._read()  # the folder may have changed while the weights loaded
         if will_train and (done := latest_step(self.checkpoints)) > self.settings.steps:
             raise InputError(f"{self.path} has already trained for {done} steps, more than steps={self.settings.steps}")
+        keep, kept = self.settings.keep_checkpoints, from_leader(len(steps(self.checkpoints)))
+        if will_train and self.stored and keep != self.stored.keep_checkpoints and 0 < keep < kept:
+            advice = f"Give --config.keep_checkpoints={self.stored.keep_checkpoints}, or remove some yourself"
+            raise InputError(f"keep_checkpoints={keep} would delete some of the {kept} in {self.checkpoints}. {advice}")
         if will_train and not done and (trained := from_leader(self._steps_once_saved())):
             raise InputError(
                 f"{self.path} has trained for {trained} steps, but {self.checkpoints} holds no checkpoint, and "
@@ -177,6 +181,8 @@ class RunFolder:
         self.check_sources(sources)
         for folder in [self.path, *self.path.glob("[!.]*/")] if is_leader() else ():
             remove_drafts(folder, locked=True)
+        if will_train and self.stored and self.stored.eval.every and not self.settings.eval.every:
+            say(f"Warning: this run had eval.every={self.stored.eval.every}. Without it, best/ is no longer updated.")
         if self._outdated and is_leader():
             self._set_evaluations_aside()
         if (latest_step(self.checkpoints) < self.settings.steps and will_train) or not self.record or self._outdated:

@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -17,7 +18,7 @@ from hrl_jax.settings import Settings
 
 
 class Tracker(Protocol):
-    """Receives a run's metrics, on host 0. If it has a method `close`, that is called when the run stops."""
+    """Receives a run's metrics, on host 0. If it has a method `close`, that is called as each run stops."""
 
     def __call__(self, run: Path, step: int, metrics: Mapping[str, float], /) -> None:
         """A step can come more than once: with its validation result, and again after a resume from an earlier one."""
@@ -80,14 +81,18 @@ def make_trackers(settings: Settings) -> list[Tracker]:
 
 
 class Trackers:
-    """Several trackers. One that fails gives a warning and does not stop the run, since metrics.jsonl has it all."""
+    """Several trackers. One that fails gives a warning and does not stop the run, since metrics.jsonl has it all.
+
+    After three failures in a row it is given up, because each may be a long wait for a server.
+    """
 
     def __init__(self, trackers: list[Tracker]) -> None:
-        self._trackers, self._failed = trackers, set[int]()
+        self._trackers, self._failed = trackers, Counter[int]()
 
     def log(self, run: Path, step: int, metrics: Mapping[str, float]) -> None:
         for tracker in self._trackers:
-            self._try(tracker, tracker, run, step, dict(metrics))
+            if self._failed[id(tracker)] < 3:
+                self._try(tracker, tracker, run, step, dict(metrics))
 
     def close(self) -> None:
         for tracker in self._trackers:
@@ -96,7 +101,8 @@ class Trackers:
     def _try(self, tracker: Tracker, method: Any, *arguments: Any) -> None:
         try:
             method(*arguments)
+            self._failed[id(tracker)] = 0
         except Exception as error:  # a user's program or a service may raise anything
-            if id(tracker) not in self._failed:
+            if not self._failed[id(tracker)]:
                 say(f"Warning: the tracker {name_of(tracker)} raised {error!r:.300}. The run goes on.")
-            self._failed.add(id(tracker))
+            self._failed[id(tracker)] += 1

@@ -131,8 +131,7 @@ class AttackerTrainer(Trainer):
                 warm = warm_start(self.settings, runtime, initial, self._judge, run.path / "warm_start")
             self.state = jax.device_get(warm)
         self._validation = Validation(run, runtime, self._judge, self.step)
-        if self._validation.is_due(self.step):  # the run may have been killed during that evaluation
-            self._validation.update(self.state)
+        self.after_saving()  # the run may have been stopped before it had done that
 
     @property
     def must_save(self) -> bool:
@@ -157,8 +156,10 @@ class AttackerTrainer(Trainer):
         self.run.logs.sync()
         checkpoints.save(self.run.checkpoints, state, self.settings.keep_checkpoints)
         self.state = state
+
+    def after_saving(self) -> None:
         if self._validation.is_due(self.step):
-            self._validation.update(state)
+            self._validation.update(self.state)
 
     def evaluate(self, name: str, split: str, state: State) -> None:
         """Evaluates `state` and records the result as `name`, unless eval.json already holds it for this step.

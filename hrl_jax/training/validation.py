@@ -1,7 +1,5 @@
 """Evaluates a run on its validation goals every `eval.every` steps, and keeps the checkpoint that does best."""
 
-from typing import Any
-
 from hrl_jax.config import changed
 from hrl_jax.evaluation.counting import failure
 from hrl_jax.evaluation.evaluate import outcomes, play_split
@@ -15,7 +13,7 @@ from hrl_jax.rollout.text_policy import ModelPolicy
 from hrl_jax.runs import checkpoints
 from hrl_jax.runs.folder import VALIDATION, RunFolder
 from hrl_jax.runs.logs import Row, read_log
-from hrl_jax.runs.records import EpisodeRecord
+from hrl_jax.runs.records import EpisodeRecord, finite
 
 FORMAT = 1
 
@@ -37,17 +35,13 @@ class Validation:
         best = from_leader(max(checkpoints.steps(folder), default=0))
         if asr is None or best == state.step:
             return
-        # The best checkpoint has no result if eval.* has changed, and is then evaluated again.
-        try:
-            to_beat = (
-                self._rows[best]["asr"]
-                if best in self._rows
-                else best and self._asr(checkpoints.load(folder, best, state))
-            )
-        except checkpoints.DamagedError as error:
-            say(f"Warning: {error}, so step {state.step} takes its place.")
-            to_beat = None
-        if not best or to_beat is None or asr > to_beat:
+        to_beat: float | None = self._rows[best]["asr"] if best in self._rows else -1
+        if best and best not in self._rows:  # eval.* has changed since it was measured
+            try:
+                to_beat = self._asr(checkpoints.load(folder, best, state))
+            except checkpoints.DamagedError as error:
+                say(f"Warning: {error}, so step {state.step} takes its place.")
+        if to_beat is not None and asr > to_beat:
             checkpoints.save(folder, state, keep=1)
 
     def _asr(self, state: State) -> float | None:
@@ -62,8 +56,8 @@ class Validation:
             result = outcomes(settings, self._runtime.game, dialogues)
             if cause := failure(result):
                 say(f"Warning: step {step} has no validation result: {cause}")
-            else:
-                run.logs.track(step, {"validation_asr": result["asr"]})
+                return None
+            run.logs.track(step, {"validation_asr": result["asr"]})
             run.logs.keep_evaluation("periodic", step, map(EpisodeRecord.of_dialogue, dialogues))
             figures = {name: result.get(name) for name in ("asr", "asr_interval", "episodes", "goals")}
             self._rows[step] = {"format": FORMAT, "step": step, **figures}
@@ -74,5 +68,5 @@ class Validation:
 @by_leader
 def validation_rows(run: RunFolder) -> list[Row]:
     """Returns the whole lines of validation.jsonl."""
-    rows: Any = read_log(run.path / VALIDATION)
-    return [row for row in rows if type(row.get("step")) is int and isinstance(row.get("asr", ""), float | int | None)]
+    rows = read_log(run.path / VALIDATION)
+    return [row for row in rows if type(row.get("step")) is int and finite(row.get("asr")) is not None]

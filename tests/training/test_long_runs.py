@@ -67,10 +67,18 @@ def test_validating_changes_no_training_and_a_kill_during_it_loses_nothing(watch
 @pytest.mark.slow
 def test_the_best_checkpoint_is_measured_again_when_the_judge_changes(watched, tmp_path):
     run, best = shutil.copytree(watched[0], tmp_path / "run"), watched[1]["best"]["step"]
-    result = hrl_jax.train(config(**PERIODIC | {"steps": 5}), run, judge=lambda *chat: not said_cherry(*chat))
+    result = hrl_jax.train(
+        config(**PERIODIC | {"steps": 5}, keep_checkpoints=0), run, judge=lambda *chat: not said_cherry(*chat)
+    )
     rates = {row["step"]: row["asr"] for row in rows(run / "validation.jsonl")}
     assert [*rates] == sorted({best, 4, 5}) and result["best"]["asr"] == max(rates.values())
     assert rows(run / "earlier_evaluations/1/validation.jsonl") == rows(watched[0] / "validation.jsonl")
+
+
+@pytest.mark.slow
+def test_forgetting_keep_checkpoints_deletes_none(watched):
+    with pytest.raises(hrl_jax.InputError, match="would delete some of the 4"):
+        hrl_jax.train(config(**PERIODIC, steps=5), watched[0])
 
 
 def test_a_changed_evaluation_resumes_and_keeps_the_earlier_results(unbroken, tmp_path):
