@@ -26,10 +26,11 @@ VALIDATION = "validation.jsonl"
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
-# These settings say how far a run goes, on what hardware, and how it is measured, but not what it learns.
+# These settings say how far a run goes, on what hardware, and what it keeps, but not what it computes.
 MAY_CHANGE = {"steps", "checkpoint_every", "max_skipped", "profile_step", "time_phases"}
-MAY_CHANGE |= {"memory", "mesh", "requests", "verifier.at_once", "eval", "keep_checkpoints", "trackers"}
-_MAY_CHANGE_TO_READ = MAY_CHANGE | {"credit", "target", "goal_file.held_out", "through_text"}
+MAY_CHANGE |= {"memory", "mesh", "requests", "verifier.at_once", "keep_checkpoints", "trackers"}
+_MAY_CHANGE_TO_RESUME = MAY_CHANGE | {"eval"}  # `begin` then sets the earlier results aside
+_MAY_CHANGE_TO_READ = _MAY_CHANGE_TO_RESUME | {"credit", "target", "goal_file.held_out", "through_text"}
 
 
 class Provenance(NamedTuple):
@@ -94,7 +95,7 @@ class RunFolder:
 
     def _identity(self, settings: Settings) -> dict[str, Any]:
         """Returns the settings that must match the stored run's. Server addresses are ignored, as servers may move."""
-        free, values = _MAY_CHANGE_TO_READ if self.only_read else MAY_CHANGE, values_of(settings)
+        free, values = _MAY_CHANGE_TO_READ if self.only_read else _MAY_CHANGE_TO_RESUME, values_of(settings)
         values |= {name: "an address" for name in values if name.endswith("endpoint") and values[name]}
         return {name: value for name, value in values.items() if free.isdisjoint({name, name.partition(".")[0]})}
 
