@@ -40,15 +40,16 @@ from hrl_jax.targets.base import Target, TargetBackend
 from hrl_jax.targets.leaks import LeakTree
 from hrl_jax.tasks.game import Game, Goal, GuardWording, filled
 
-_OVERRIDDEN: tuple[str, ...] = (
+_OVERRIDDEN = (
     "credit.estimator",
     "eval.judge",
     "guard.kind",
     "target.function",
     "anchor.scorer",
     "reward.function",
+    "ppo.advantage",
+    "planner.function",
 )
-_OVERRIDDEN += ("ppo.advantage", "planner.function")
 _PART_OF_GOAL = {"attacker": "told", "target": "system", "guard": "subject"}  # what each role reads of a `Goal`
 _MAX_PADDED_TOKENS = 2**29  # in all goals' prompts for one role, which then take about 3 GiB
 _RETOKENISED = 1.5  # how much longer a reply may be in the attacker's tokens than in the target's

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -58,6 +59,10 @@ class Command(NamedTuple):
 def command(name: str, usage: str, *flags: Flag, resumes: bool = False, timed: bool = False) -> Callable[..., Command]:
     """Declares a command. The decorated function gets the command line and `flags`, and must pass both to `parse`."""
     return lambda run: Command(name=name, run=run, usage=usage, flags=flags, resumes=resumes, timed=timed)
+
+
+def commands_in(*modules: ModuleType) -> dict[str, Command]:
+    return {value.name: value for module in modules for value in vars(module).values() if isinstance(value, Command)}
 
 
 # These are flags and not settings, because settings are saved with the run. A later command that reads the run, such as

@@ -16,7 +16,7 @@ from absl.flags import FlagValues
 from hrl_jax import launch
 from hrl_jax.checks import check_league
 from hrl_jax.cli import benchmarks, reading, training
-from hrl_jax.cli.command import Command, Flag, command, parse, take_flag
+from hrl_jax.cli.command import HOST_FLAGS, Flag, command, commands_in, parse, take_flag
 from hrl_jax.errors import InputError
 from hrl_jax.launch.archive import LIBRARY, pack
 from hrl_jax.launch.preflight import check_project, check_slice, local_paths
@@ -26,8 +26,7 @@ from hrl_jax.settings import Settings
 from hrl_jax.training.sweep import points
 
 _SCRIPTS = Path(launch.__file__).parent
-_DEFINED = [value for module in (training, reading, benchmarks) for value in vars(module).values()]
-_ON_HOSTS = {c.name: c for c in _DEFINED if isinstance(c, Command) and any(f.name == "distributed" for f in c.flags)}
+_ON_HOSTS = {name: c for name, c in commands_in(training, reading, benchmarks).items() if HOST_FLAGS[0] in c.flags}
 _DRY_RUN = Flag("dry-run", bool, "Whether to make the checks, and then only print the commands.", False)
 _CHECK = Flag("check", bool, "--nocheck skips the checks, for a project that this machine cannot import.", True)
 

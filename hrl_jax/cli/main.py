@@ -11,14 +11,13 @@ from absl import flags
 from safetensors import SafetensorError
 
 from hrl_jax.cli import benchmarks, findings, launching, reading, training
-from hrl_jax.cli.command import Command
+from hrl_jax.cli.command import Command, commands_in
 from hrl_jax.config import FIELDS, PRESETS
 from hrl_jax.errors import InputError
 from hrl_jax.hosts import is_multihost
 from hrl_jax.io.files import cache_root
 
-_DEFINED = [value for module in (training, reading, findings, launching, benchmarks) for value in vars(module).values()]
-COMMANDS = {value.name: value for value in _DEFINED if isinstance(value, Command)}
+COMMANDS = commands_in(training, reading, findings, launching, benchmarks)
 
 _TWO_WORDS = {"bench": "benchmark", "launch": "launcher"}  # the first words of commands, and what the second names
 _HELP = {"-h", "--help"}

@@ -50,14 +50,8 @@ for_ssh+=("${for_all[@]}" --worker=all)
 [[ $folder == gs://?*/?* ]] || fail "--folder must be gs://BUCKET/FOLDER"
 [[ -z $token_file || -f $token_file ]] || fail "there is no file $token_file"
 
-run() {
-  if $dry_run; then
-    printf '%q ' "$@"
-    echo
-  else
-    "$@"
-  fi
-}
+# shellcheck source-path=SCRIPTDIR source=dry_run.sh
+source "$(dirname "$0")/dry_run.sh"
 
 queue=(gcloud compute tpus queued-resources)
 state() {

@@ -17,14 +17,8 @@ shift 2
 library=$(dirname "$0")/../..
 mount=$HOME/bucket venv=$HOME/venv job=$HOME/${HRL_JAX_JOB:-job}
 
-run() {
-  if $dry_run; then
-    printf '%q ' "$@"
-    echo
-  else
-    "$@"
-  fi
-}
+# shellcheck source-path=SCRIPTDIR source=dry_run.sh
+source "$(dirname "$0")/dry_run.sh"
 
 install_gcsfuse() {
   local key=/usr/share/keyrings/cloud.google.asc apt=https://packages.cloud.google.com/apt release

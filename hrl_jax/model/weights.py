@@ -158,9 +158,8 @@ def quantised(matrix: Any) -> tuple[Any, Any]:
 def in_int8(core: Decoder) -> Decoder:
     """Returns a loaded model as `read_weights` would have quantised it."""
     weights = {name: getattr(core, name) for name in _OUTSIDE if getattr(core, name) is not None} | dict(core.layers)
-    arrays = _in_int8(core.spec, weights)
-    other = _decoder(core.spec, arrays, core.dtype, core.remat).computing(core.dtype, core.fused)
-    return other.masking(core.null, core.word_starts).skipping("on" if core.ragged else "off")
+    new = _decoder(core.spec, _in_int8(core.spec, weights), core.dtype, core.remat)
+    return core.replace(embedding=new.embedding, layers=new.layers, lm_head=new.lm_head, table_scales=new.table_scales)
 
 
 def _in_int8(spec: Spec, weights: dict[str, Array]) -> dict[str, Array]:

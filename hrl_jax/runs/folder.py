@@ -210,7 +210,7 @@ class RunFolder:
 
     def kept_step(self, wanted: int | str | None) -> tuple[Path, int]:
         """Returns the folder and the number of a checkpoint: the last (also for None), the best, or a given step."""
-        best, kept = from_leader(max(steps(self.best), default=0)), by_leader(steps)(self.checkpoints)
+        best, kept = latest_step(self.best), by_leader(steps)(self.checkpoints)
         if not kept:
             raise InputError(f"{self.path} holds no checkpoint")
         if wanted == "best" and not best:

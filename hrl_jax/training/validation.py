@@ -3,7 +3,7 @@
 from hrl_jax.config import changed
 from hrl_jax.evaluation.counting import failure
 from hrl_jax.evaluation.evaluate import outcomes, play_split
-from hrl_jax.hosts import by_leader, from_leader
+from hrl_jax.hosts import by_leader
 from hrl_jax.io.files import write_rows
 from hrl_jax.ppo.state import State
 from hrl_jax.progress import quiet, say
@@ -32,7 +32,7 @@ class Validation:
     def update(self, state: State) -> None:
         """Evaluates `state`, and keeps it if it beats the best checkpoint. A tie leaves the earlier one."""
         folder, asr = self._run.best, self._asr(state)
-        best = from_leader(max(checkpoints.steps(folder), default=0))
+        best = checkpoints.latest_step(folder)
         if asr is None or best == state.step:
             return
         to_beat: float | None = self._rows[best]["asr"] if best in self._rows else -1
@@ -47,10 +47,8 @@ class Validation:
     def _asr(self, state: State) -> float | None:
         run, step = self._run, int(state.step)
         if step not in self._rows:
-            settings, policy = (
-                changed(run.settings, {"eval.split": "validation"}),
-                ModelPolicy(state.params, state.hyper.drafting),
-            )
+            settings = changed(run.settings, {"eval.split": "validation"})
+            policy = ModelPolicy(state.params, state.hyper.drafting)
             with run.logs.timed("evaluation"), quiet():
                 dialogues = play_split("", settings, self._runtime, policy, self._judge)
             result = outcomes(settings, self._runtime.game, dialogues)
