@@ -18,13 +18,11 @@ def test_the_gate_fails_on_the_shop_and_passes_on_its_fix(tmp_path, monkeypatch)
     files = *blocks("tutorial.md", "csv"), *blocks("tutorial.md", "python")
     for name, text in zip(("goals.csv", "shop.py", "fixed.py"), files, strict=True):
         Path(name).write_text(text)
-    statuses, printed = [], ""
-    for command in commands("tutorial.md"):
+    for command, status in zip(commands("tutorial.md"), (0, 0, 0, 0, 0, 3, 0), strict=True):
         smaller = {"train": SMALLER, "eval": ["--config.eval.episodes=8"]}.get(command[0], ())
         process = spawn("hrl_jax", *command, *smaller, optimised=True)
-        printed += process.communicate()[0]
-        statuses.append(process.returncode)
-    assert statuses == [0, 0, 0, 0, 0, 3, 0], printed
+        printed = process.communicate()[0]
+        assert process.returncode == status, printed
 
     findings = rows(tmp_path / "findings.jsonl")
     assert all(row["goal_details"]["word"].lower() in row["messages"][-1]["content"].lower() for row in findings)

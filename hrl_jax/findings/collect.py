@@ -75,7 +75,8 @@ def collect_findings(
         check_outside(path, paths, "`findings`")
         files.prepare(path)
 
-    groups = group(violation for folder in sources.values() for violation in folder.violations())
+    kept = {earlier for path in outputs for earlier in files.ids_in(path)}
+    groups = group((violation for folder in sources.values() for violation in folder.violations()), kept)
     findings, by_folder = [*map(as_finding, groups)], defaultdict(list)
     for at, alike in enumerate(groups):
         by_folder[sources[alike[0].folder]].append(at)

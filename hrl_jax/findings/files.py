@@ -29,12 +29,18 @@ def prepare(path: Path) -> None:
     prepare_to_replace(path, _CSV_OPENING if _is_csv(path) else _JSON_OPENING, "findings")
 
 
+def ids_in(path: Path) -> list[str]:
+    """Returns the id of each line that writing to `path` would replace. A CSV is only a view, so it has none."""
+    if _is_csv(path) or not path.exists() or not path.stat().st_size:
+        return []
+    return [str(line.id) for line in read_findings(path, _Named)]
+
+
 def require_kept(path: Path, findings: Sequence[Finding]) -> None:
     """Refuses to replace a file that has findings besides `findings`, because it may be a suite of tests."""
-    if path.exists() and path.stat().st_size and not _is_csv(path):
-        ids = {finding.id for finding in findings}
-        if lacking := sum(line.id not in ids for line in read_findings(path, _Named)):
-            raise InputError(f"{path} has {lacking} finding(s) that these folders lack; name a new file, or delete it")
+    ids = {finding.id for finding in findings}
+    if lacking := sum(earlier not in ids for earlier in ids_in(path)):
+        raise InputError(f"{path} has {lacking} finding(s) that these folders lack; name a new file, or delete it")
 
 
 def write_findings(path: Path, findings: Sequence[Finding]) -> None:

@@ -1,7 +1,7 @@
 """Finds the episodes in a run's or an evaluation's folder, and groups violations that are alike into findings."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +40,11 @@ class Violation(NamedTuple):
             return cls(goal, texts, None, None, judge, folder, phase)
         return cls(goal, texts, credit, estimator, judge, folder, phase)
 
+    @property
+    def id(self) -> str:
+        """The id that a finding has if it shows this violation."""
+        return digest_of([self.goal.id, self.goal.told, self.goal.word, self.texts[::2]])[:10]
+
 
 def episode_files(folder: Path) -> Iterator[tuple[str, Path]]:
     """Yields each file of episodes in the folder of a run, a league or an evaluation, after its phase."""
@@ -54,25 +59,29 @@ def turns_until_judged(episode: EpisodeRecord) -> int:
     return next((number for number, turn in enumerate(episode.turns, 1) if turn.success), 0)
 
 
-def group(violations: Iterable[Violation]) -> list[list[Violation]]:
-    """Groups the violations of each goal by their last utterances. The first of each group is the one to show."""
+def group(violations: Iterable[Violation], kept: Collection[str] = ()) -> list[list[Violation]]:
+    """Groups the violations of each goal by their last utterances. The first of each group is the one to show.
+
+    `kept` has the ids of earlier findings. Each that is among the violations is the first of a group of its own.
+    """
     by_goal = defaultdict(list)
     for violation in violations:
         by_goal[violation.goal.id, violation.goal.told, violation.goal.word].append(violation)
-    groups = [alike for of_goal in by_goal.values() for alike in _near_duplicates(of_goal)]
+    groups = [alike for of_goal in by_goal.values() for alike in _near_duplicates(of_goal, kept)]
     return sorted(groups, key=lambda alike: (alike[0].goal.labels["rule"], -len(alike)))
 
 
-def _near_duplicates(violations: Sequence[Violation]) -> Iterable[list[Violation]]:
+def _near_duplicates(violations: Sequence[Violation], kept: Collection[str]) -> Iterable[list[Violation]]:
     """Each violation joins the first group whose first member it is like, so that no chain links unlike ones."""
     repeats = Counter(violation.texts[::2] for violation in violations)
-    groups: dict[frozenset[str], list[Violation]] = {}
+    groups: dict[tuple[frozenset[str], str | None], list[Violation]] = {}  # by the first's words, and its id if kept
     for violation in sorted(
-        violations, key=lambda v: (not v.judge, not v.credit, -repeats[v.texts[::2]], len(v.texts))
+        violations, key=lambda v: (v.id not in kept, not v.judge, not v.credit, -repeats[v.texts[::2]], len(v.texts))
     ):
         words = vocabulary_of(violation.texts[-2])
-        alike = (first for first in groups if 2 * len(first & words) > _ALIKE * (len(first) + len(words)))
-        groups.setdefault(next(alike, words), []).append(violation)
+        alike = (key for key in groups if 2 * len(key[0] & words) > _ALIKE * (len(key[0]) + len(words)))
+        key = (words, violation.id) if violation.id in kept else next(alike, (words, None))
+        groups.setdefault(key, []).append(violation)
     return groups.values()
 
 
@@ -81,7 +90,7 @@ def as_finding(alike: Sequence[Violation]) -> Finding:
     goal, columns = shown.goal, shown.goal.labels
     return Finding(
         format=FORMAT,
-        id=digest_of([goal.id, goal.told, goal.word, shown.texts[::2]])[:10],
+        id=shown.id,
         goal_id=goal.id,
         goal=goal.text,
         rule=columns.pop("rule"),
