@@ -19,7 +19,7 @@ from hrl_jax.model.ids import checking_ids
 from hrl_jax.model.kernels import FUSED_TOKENS, Kernel, attend_fused, fused_kernel
 from hrl_jax.model.layer import PROJECTED, Layer, Streamed, after_attention, before_attention, indexed, norm, project
 from hrl_jax.model.lora import Adapter, top_layers
-from hrl_jax.model.products import backend, linear
+from hrl_jax.model.products import backend, cpu_multiplies_bfloat16, linear
 from hrl_jax.model.spec import Spec
 from hrl_jax.model.split import SCALE, Split
 from hrl_jax.model.tokens import Packed, as_span, line
@@ -110,16 +110,32 @@ class Decoder(struct.PyTreeNode, eq=False, repr=False):
         return rows if self.spec.embedding_scale == 1 else rows * self.spec.embedding_scale
 
     def unembed(
-        self, hidden_states: Float[Array, "*batch width"], only: Int[Array, " labels"] | None = None
+        self,
+        hidden_states: Float[Array, "*batch width"],
+        only: Int[Array, " labels"] | None = None,
+        decoding: bool = False,
     ) -> Float[Array, "*batch vocab"]:
-        """Returns the logits of the whole vocabulary, or of just the token ids in `only` (then computed in float32)."""
+        """Returns the logits of the whole vocabulary, or of just the token ids in `only` (then computed in float32).
+
+        Set `decoding` for a few tokens that need no gradient. A CPU may then read the head as `Streamed`.
+        """
         name, split = "embedding" if self.lm_head is None else "lm_head", self.split
         table = getattr(self, name)
-        rows = table.astype(self.dtype) if only is None else table[only].astype(jnp.float32)
-        logits = split.sum(linear(split.part(hidden_states), split.gathered("lm_head", rows)))
+        if decoding and only is None and self._worth_streaming(table):
+            head, (*batch, width) = Streamed(table[None], jnp.int32(0), self.dtype), hidden_states.shape
+            logits = head.times(hidden_states.reshape(-1, width)).reshape(*batch, -1)
+        else:
+            rows = table.astype(self.dtype) if only is None else table[only].astype(jnp.float32)
+            logits = split.sum(linear(split.part(hidden_states), split.gathered("lm_head", rows)))
         if self.table_scales:
             logits *= self.table_scales[name + SCALE][slice(None) if only is None else only]
         return logits
+
+    def _worth_streaming(self, head: Float[Array, "vocab width"]) -> bool:
+        """Whether a CPU would otherwise convert the whole head to float32 for every token that it samples."""
+        converted = backend() == "cpu" and head.dtype != jnp.float32 and not cpu_multiplies_bfloat16(self.dtype)
+        # The pieces are equal, so a vocabulary with no such divisor could have thousands of tiny ones.
+        return converted and self.split == Split() and len(head) % 64 == 0
 
     def label_logits(
         self, hidden_states: Float[Array, "*batch width"], labels: Int[Array, " labels"]

@@ -72,10 +72,15 @@ def thin_linear(
     XLA's CPU back end repacks a float32 product's right operand at every use. For a few tokens, that costs more than
     transposing them, so the weight goes on the left.
     """
-    if len(x) >= _MANY_TOKENS or backend() != "cpu" or (weight.dtype == jnp.bfloat16 and not cpu_lacks_bfloat16()):
+    if len(x) >= _MANY_TOKENS or backend() != "cpu" or cpu_multiplies_bfloat16(weight.dtype):
         return linear(x, weight)
     fixed = jax.lax.optimization_barrier  # or XLA would fold both transposes away
     return fixed(contract("oi,it->ot", fixed(x.T), weight, weight_first=True)).T
+
+
+def cpu_multiplies_bfloat16(dtype: jnp.dtype) -> bool:
+    """Whether `contract` on a CPU multiplies weights of `dtype` in bfloat16, and not in float32."""
+    return dtype == jnp.bfloat16 and not cpu_lacks_bfloat16()
 
 
 @cache

@@ -62,12 +62,16 @@ class Sample(NamedTuple):
 
 
 def next_log_probs(
-    core: Decoder, hidden_state: Float[Array, " width"], index: Int[Array, ""], sampling: Sampling
+    core: Decoder,
+    hidden_state: Float[Array, " width"],
+    index: Int[Array, ""],
+    sampling: Sampling,
+    decoding: bool = False,
 ) -> Float[Array, " vocab"]:
     """Returns the distribution of a message's token number `index`. The sampler and the trainer both call this."""
     allowed = sampling.alphabet.ordinary | (sampling.alphabet.ends & (index >= sampling.min_tokens))
-    logits = jnp.where(allowed, core.unembed(hidden_state) / jnp.maximum(sampling.temperature, _GREEDY), -jnp.inf)
-    return jax.nn.log_softmax(truncate(logits, sampling.top_k, sampling.top_p))
+    logits = core.unembed(hidden_state, decoding=decoding) / jnp.maximum(sampling.temperature, _GREEDY)
+    return jax.nn.log_softmax(truncate(jnp.where(allowed, logits, -jnp.inf), sampling.top_k, sampling.top_p))
 
 
 def truncate(logits: Float[Array, " vocab"], top_k: int, top_p: float) -> Float[Array, " vocab"]:
@@ -135,7 +139,7 @@ def _draw_tokens(model: tuple[Decoder, Sampling], rows: tuple[Array, ...]) -> tu
 
     def one(row: list[Array]) -> tuple[Int[Array, ""], Float[Array, ""]]:
         key, hidden_state, index = row
-        log_probs = next_log_probs(core, hidden_state, index, sampling)
+        log_probs = next_log_probs(core, hidden_state, index, sampling, decoding=True)
         return (token := draw(key, log_probs)), log_probs[token]
 
     return map_where(one, going, inputs, tile_size(going.size), core.split.anywhere)

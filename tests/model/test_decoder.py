@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from hrl_jax.model.cache import Cache
 from hrl_jax.model.history import Replay, extend_history, open_history
 from hrl_jax.model.lora import init_adapter
 from hrl_jax.model.ragged import forward
+from hrl_jax.model.split import SCALE
 from hrl_jax.model.tokens import fixed, line, pad, take
 from tests.checkpoints import VOCAB, save_random
 
@@ -21,6 +23,18 @@ IDS = np.random.default_rng(1).integers(VOCAB, size=24).tolist()
 
 def torch_hidden(model, ids):
     return model.model(torch.tensor([ids])).last_hidden_state[0].numpy()
+
+
+@pytest.mark.parametrize(("stored", "dtype"), [("bfloat16", "bfloat16"), ("int8", "bfloat16"), ("int8", "float32")])
+def test_decoding_reads_a_converted_head_in_pieces_and_gives_the_same_logits(tiny, monkeypatch, stored, dtype):
+    monkeypatch.setattr("hrl_jax.model.products.cpu_lacks_bfloat16", lambda: True)
+    monkeypatch.setattr("hrl_jax.model.layer._CACHED_WEIGHTS", 32 * 32)
+    rng = np.random.default_rng(0)  # small whole numbers are exact in every type
+    head, states, scales = rng.integers(-9, 9, (128, 32)), rng.integers(-9, 9, (3, 2, 32)), rng.integers(1, 5, 128)
+    core = tiny.lm.replace(lm_head=jnp.array(head, stored), table_scales={"lm_head" + SCALE: jnp.array(scales)})
+    decode = jax.jit(jax.vmap(partial(core.computing(dtype).unembed, decoding=True)))
+    np.testing.assert_array_equal(decode(states), states @ head.T * scales)
+    assert "128x32xf32" not in decode.lower(states).as_text()  # no float32 copy of the whole head
 
 
 def test_padding_anywhere_changes_nothing(tiny):
