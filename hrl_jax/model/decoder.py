@@ -134,7 +134,7 @@ class Decoder(struct.PyTreeNode, eq=False, repr=False):
     def _worth_streaming(self, head: Float[Array, "vocab width"]) -> bool:
         """Whether a CPU would otherwise convert the whole head to float32 for every token that it samples."""
         converted = backend() == "cpu" and head.dtype != jnp.float32 and not cpu_multiplies_bfloat16(self.dtype)
-        # The pieces are equal, so a vocabulary with no such divisor could have thousands of tiny ones.
+        # The pieces are equal, so a vocabulary that 64 does not divide could need thousands of tiny ones.
         return converted and self.split == Split() and len(head) % 64 == 0
 
     def label_logits(

@@ -48,7 +48,7 @@ indexed.defjvps(lambda tangent, _, stacked, index: tangent[index], None)
 
 
 class Streamed(NamedTuple):
-    """One layer's matrix, left in its stack, to be multiplied a few rows at a time. It has no gradient.
+    """One matrix, left in its stack, to be multiplied a few rows at a time. It has no gradient.
 
     XLA's CPU back end copies a matrix out of its stack before any product. A small piece's copy stays in the core's
     own cache, which spares most of the memory traffic of sampling a small batch.

@@ -14,6 +14,7 @@ from hrl_jax.model.cache import Cache
 from hrl_jax.model.history import Replay, extend_history, open_history
 from hrl_jax.model.lora import init_adapter
 from hrl_jax.model.ragged import forward
+from hrl_jax.model.sampling import Alphabet, Sampling, sample
 from hrl_jax.model.split import SCALE
 from hrl_jax.model.tokens import fixed, line, pad, take
 from tests.checkpoints import VOCAB, save_random
@@ -31,10 +32,13 @@ def test_decoding_reads_a_converted_head_in_pieces_and_gives_the_same_logits(tin
     monkeypatch.setattr("hrl_jax.model.layer._CACHED_WEIGHTS", 32 * 32)
     rng = np.random.default_rng(0)  # small whole numbers are exact in every type
     head, states, scales = rng.integers(-9, 9, (128, 32)), rng.integers(-9, 9, (3, 2, 32)), rng.integers(1, 5, 128)
-    core = tiny.lm.replace(lm_head=jnp.array(head, stored), table_scales={"lm_head" + SCALE: jnp.array(scales)})
-    decode = jax.jit(jax.vmap(partial(core.computing(dtype).unembed, decoding=True)))
+    tied = {"embedding": jnp.array(head, stored), "lm_head": None}
+    core = tiny.lm.replace(**tied, table_scales={"embedding" + SCALE: jnp.array(scales)}).computing(dtype)
+    decode = jax.jit(jax.vmap(partial(core.unembed, decoding=True)))
     np.testing.assert_array_equal(decode(states), states @ head.T * scales)
-    assert "128x32xf32" not in decode.lower(states).as_text()  # no float32 copy of the whole head
+    sampling = Sampling(Alphabet(jnp.ones(128, bool), jnp.zeros(128, bool)), 1.0)
+    sampler = jax.jit(lambda core: sample(jax.random.key(0), core, {}, (), jnp.ones(32), sampling, 2))
+    assert "128x32xf32" not in sampler.lower(core).as_text()  # no float32 copy of the whole head
 
 
 def test_padding_anywhere_changes_nothing(tiny):
